@@ -1,0 +1,2 @@
+//! The event and the filter, as the probes and userspace both see them.
+#![no_std]

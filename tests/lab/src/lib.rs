@@ -1,0 +1,1 @@
+//! Kubernetes nodes as network namespaces, and the faults that podpath must explain.

@@ -1,0 +1,60 @@
+//! The command line: one file a subcommand, and no logic.
+
+mod check;
+mod doctor;
+mod explain;
+mod inspect;
+mod report;
+mod trace;
+mod verify;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// How a command that could run ended. An error is exit code 2.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Exit {
+    NoFault = 0,
+    Fault = 1,
+    Inconclusive = 3,
+}
+
+/// Finds where a packet between Kubernetes nodes died, why, and what to change
+#[derive(Parser)]
+#[command(name = "podpath", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Check(check::Args),
+    Trace(trace::Args),
+    Report(report::Args),
+    Inspect(inspect::Args),
+    Explain(explain::Args),
+    Doctor(doctor::Args),
+    Verify(verify::Args),
+}
+
+/// Runs the command that the process's arguments name.
+pub fn main() -> ExitCode {
+    let result = match Cli::parse().command {
+        Command::Check(args) => check::run(args),
+        Command::Trace(args) => trace::run(args),
+        Command::Report(args) => report::run(args),
+        Command::Inspect(args) => inspect::run(args),
+        Command::Explain(args) => explain::run(args),
+        Command::Doctor(args) => doctor::run(args),
+        Command::Verify(args) => verify::run(args),
+    };
+    match result {
+        Ok(exit) => ExitCode::from(exit as u8),
+        Err(error) => {
+            eprintln!("podpath: {error:#}");
+            ExitCode::from(2)
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! `podpath report`.
+
+use super::Exit;
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_: Args) -> anyhow::Result<Exit> {
+    anyhow::bail!("report is not written yet")
+}

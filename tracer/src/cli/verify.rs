@@ -1,0 +1,10 @@
+//! `podpath verify`.
+
+use super::Exit;
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_: Args) -> anyhow::Result<Exit> {
+    anyhow::bail!("verify is not written yet")
+}

@@ -1,0 +1,92 @@
+//! What podpath concludes about a flow. These types serialise as the JSON that scripts read.
+
+use serde::Serialize;
+
+use crate::path::Direction;
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Verdict {
+    pub outcome: Outcome,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cause: Option<Cause>,
+    pub node: String,
+    /// Which packet failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub direction: Option<Direction>,
+    pub evidence: Evidence,
+    /// One sentence that stands alone: what happened, and where.
+    pub summary: String,
+    /// The reasoning and the evidence, a sentence or two each.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub why: Vec<String>,
+    /// What to change. With `fix_node` it is a shell command and nothing else; without, it is advice.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fix: Option<String>,
+    /// The node to run `fix` on, which often is not the node that dropped the packet.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fix_node: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kernel: Option<KernelWords>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub policies: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Dropped,
+    Refused,
+    Lost,
+    Unanswered,
+    Unknown,
+    Delivered,
+}
+
+impl Outcome {
+    pub fn is_failure(self) -> bool {
+        !matches!(self, Self::Delivered | Self::Unknown)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    NetworkPolicy,
+    Firewall,
+    NoEndpoints,
+    NoRoute,
+    ForwardingDisabled,
+    RpFilter,
+    Ttl,
+    Neighbour,
+    Checksum,
+    Tunnel,
+    Underlay,
+    Mtu,
+    ConntrackInvalid,
+    ConntrackFull,
+    ConntrackStale,
+    ConntrackClash,
+    NoListener,
+    ListenOverflow,
+    Application,
+    Other,
+}
+
+/// Ordered from the strongest to the weakest, so that `max` gives what a verdict rests on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Evidence {
+    Observed,
+    Replayed,
+    Inferred,
+}
+
+/// The kernel's own account of a drop.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+pub struct KernelWords {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub function: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+}

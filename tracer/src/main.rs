@@ -1,0 +1,5 @@
+//! The `podpath` binary.
+
+fn main() -> std::process::ExitCode {
+    podpath::cli::main()
+}

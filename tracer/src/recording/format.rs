@@ -1,0 +1,20 @@
+//! The file's framing. Inside the zstd stream come `MAGIC`, the version, and then frames: a tag, a length and
+//! that many bytes. Numbers are little-endian.
+
+pub const MAGIC: &[u8; 8] = b"podpath\0";
+pub const VERSION: u32 = 1;
+
+/// A snapshot with the largest ruleset that the parsers take still fits.
+pub const MAX_FRAME: u32 = 300 << 20;
+/// No event comes near this.
+pub const MAX_EVENT: u32 = 4096;
+
+pub mod tag {
+    pub const HEADER: u8 = 1;
+    pub const EVENT: u8 = 2;
+    pub const DROP_SITE: u8 = 3;
+    pub const SNAPSHOT: u8 = 4;
+    pub const LOSS: u8 = 5;
+    pub const TICK: u8 = 6;
+    pub const END: u8 = 7;
+}

@@ -1,0 +1,16 @@
+//! The versioned file that a trace writes, and the records in it. `docs/recording.md` gives the format.
+
+mod event;
+mod filter;
+mod format;
+mod ids;
+mod record;
+mod snapshot;
+mod writer;
+
+pub use event::{Conntrack, CtState, Event, EventKind, Hook, HookVerdict, Proto, Tuple};
+pub use filter::{Filter, Target};
+pub use ids::{IfIndex, Mark, NetnsId, SiteId, Time, Vni};
+pub use record::{Budget, DropSite, End, Features, Header, Loss, LossKind, Record};
+pub use snapshot::*;
+pub use writer::Writer;
