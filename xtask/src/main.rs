@@ -1,1 +1,32 @@
-fn main() {}
+//! podpath's chores, run as `cargo xtask NAME`. Each is a module with `Args` and `run`.
+
+mod build;
+mod install;
+mod process;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(name = "cargo xtask", bin_name = "cargo xtask")]
+#[command(about = "podpath's chores. Each installs what it lacks, and says so first.")]
+#[command(after_help = "Set PODPATH_BIN to use that podpath instead of building one.")]
+enum Chore {
+    /// Build a static podpath and print its path
+    Build(build::Args),
+}
+
+fn run(chore: Chore) -> Result<ExitCode> {
+    match chore {
+        Chore::Build(args) => build::run(args),
+    }
+}
+
+fn main() -> ExitCode {
+    run(Chore::parse()).unwrap_or_else(|error| {
+        eprintln!("xtask: {error:#}");
+        ExitCode::from(2)
+    })
+}
