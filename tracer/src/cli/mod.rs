@@ -12,12 +12,24 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
+use crate::diagnose::Outcome;
+
 /// How a command that could run ended. An error is exit code 2.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Exit {
     NoFault = 0,
     Fault = 1,
     Inconclusive = 3,
+}
+
+impl Exit {
+    fn of(outcomes: impl IntoIterator<Item = Outcome>) -> Self {
+        match outcomes.into_iter().min() {
+            Some(Outcome::Delivered) => Self::NoFault,
+            Some(Outcome::Unknown) | None => Self::Inconclusive,
+            Some(_) => Self::Fault,
+        }
+    }
 }
 
 /// Finds where a packet between Kubernetes nodes died, why, and what to change

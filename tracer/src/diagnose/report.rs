@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::Verdict;
 use crate::path::Direction;
-use crate::recording::{Hook, Vni};
+use crate::recording::{Hook, Tuple, Vni};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Report {
@@ -48,6 +48,12 @@ pub struct FlowReport {
     pub verdict: Verdict,
     /// The way of one request and then of one reply, in order of cause. Where a packet failed, it is that one.
     pub hops: Vec<HopReport>,
+    /// Every tuple that the flow's requests had, the client's first.
+    #[serde(skip)]
+    pub tuples: Vec<Tuple>,
+    /// False while a live trace will judge the flow again at its end.
+    #[serde(skip)]
+    pub is_final: bool,
 }
 
 /// One end of a flow.

@@ -1,0 +1,191 @@
+//! Questions put to a snapshot: which device is this, whose address is that, and where would the kernel route
+//! a packet.
+
+use std::net::IpAddr;
+
+use super::{IfIndex, Link, Mark, NextHop, Route, RouteKind, RoutingAction, RoutingRule, Snapshot};
+
+const TABLE_DEFAULT: u32 = 253;
+pub const TABLE_MAIN: u32 = 254;
+pub const TABLE_LOCAL: u32 = 255;
+
+#[derive(Clone, Copy, Debug)]
+pub struct RouteQuery<'a> {
+    pub dst: IpAddr,
+    pub src: Option<IpAddr>,
+    /// Absent for a packet of the namespace's own.
+    pub input: Option<&'a str>,
+    pub mark: Mark,
+}
+
+impl RouteQuery<'_> {
+    pub fn to(dst: IpAddr) -> Self {
+        Self { dst, src: None, input: None, mark: Mark(0) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Routed<'a> {
+    /// The best route, which may be a blackhole or a local one.
+    By(&'a Route),
+    /// A routing rule discards the packet.
+    Denied(&'a RoutingRule),
+    NoRoute,
+    /// A routing rule with a selector that the snapshot doesn't keep could change the answer.
+    Unsure,
+}
+
+impl<'a> Routed<'a> {
+    /// The ways out, if the packet is sent on.
+    pub fn next_hops(self) -> &'a [NextHop] {
+        match self {
+            Self::By(route) if route.kind == RouteKind::Unicast => &route.next_hops,
+            _ => &[],
+        }
+    }
+}
+
+impl Snapshot {
+    pub fn link(&self, index: IfIndex) -> Option<&Link> {
+        self.links.iter().find(|link| link.index == index)
+    }
+
+    pub fn link_named(&self, name: &str) -> Option<&Link> {
+        self.links.iter().find(|link| link.name == name)
+    }
+
+    /// The device that has this address.
+    pub fn device_of(&self, address: IpAddr) -> Option<&Link> {
+        self.link(self.addresses.iter().find(|own| own.net.addr() == address)?.device)
+    }
+
+    /// Whether a packet to this address is for the namespace itself.
+    pub fn is_local(&self, address: IpAddr) -> bool {
+        address.is_loopback()
+            || self.addresses.iter().any(|own| own.net.addr() == address)
+            || self.routes.iter().any(|route| {
+                route.table == TABLE_LOCAL
+                    && route.kind == RouteKind::Local
+                    && route.destination.contains(&address)
+            })
+    }
+
+    pub fn sysctl(&self, name: &str) -> Option<i64> {
+        self.sysctls.get(name)?.trim().parse().ok()
+    }
+
+    /// The longest match in one table.
+    pub fn best_route(&self, table: u32, dst: IpAddr) -> Option<&Route> {
+        self.routes
+            .iter()
+            .filter(|route| route.table == table && route.destination.contains(&dst))
+            .min_by_key(|route| (std::cmp::Reverse(route.destination.prefix_len()), route.metric))
+    }
+
+    /// Walks the routing rules as the kernel does. A snapshot without any has the kernel's default three.
+    pub fn route(&self, query: &RouteQuery<'_>) -> Routed<'_> {
+        let mut rules: Vec<&RoutingRule> =
+            self.routing_rules.iter().filter(|rule| rule.ipv6 == query.dst.is_ipv6()).collect();
+        if rules.is_empty() {
+            let mut tables = [TABLE_LOCAL, TABLE_MAIN, TABLE_DEFAULT].into_iter();
+            return tables
+                .find_map(|table| self.deciding_route(table, query.dst))
+                .map_or(Routed::NoRoute, Routed::By);
+        }
+        rules.sort_by_key(|rule| rule.priority);
+        let mut resume_at = 0;
+        for rule in rules {
+            let selected = selects(rule, query);
+            let unsure = selected && rule.partial;
+            if rule.priority < resume_at || (selected == rule.invert && !unsure) {
+                continue;
+            }
+            let answer = match rule.action {
+                RoutingAction::Table(table) => self
+                    .deciding_route(table, query.dst)
+                    .filter(|route| {
+                        rule.suppress_prefix_length.is_none_or(|most| route.destination.prefix_len() > most)
+                    })
+                    .map(Routed::By),
+                RoutingAction::Goto(_) if unsure => Some(Routed::Unsure),
+                RoutingAction::Goto(priority) => {
+                    resume_at = priority;
+                    None
+                }
+                RoutingAction::Blackhole | RoutingAction::Unreachable | RoutingAction::Prohibit => {
+                    Some(Routed::Denied(rule))
+                }
+                RoutingAction::Other => None,
+            };
+            if let Some(answer) = answer {
+                return if unsure { Routed::Unsure } else { answer };
+            }
+        }
+        Routed::NoRoute
+    }
+
+    fn deciding_route(&self, table: u32, dst: IpAddr) -> Option<&Route> {
+        self.best_route(table, dst).filter(|route| route.kind != RouteKind::Throw)
+    }
+}
+
+fn selects(rule: &RoutingRule, query: &RouteQuery<'_>) -> bool {
+    rule.from.is_none_or(|net| net.prefix_len() == 0 || query.src.is_some_and(|src| net.contains(&src)))
+        && rule.to.is_none_or(|net| net.contains(&query.dst))
+        && rule.input.as_deref().is_none_or(|name| name == query.input.unwrap_or("lo"))
+        // Only a socket that is bound to a device has an output device before routing.
+        && rule.output.is_none()
+        && rule.mark.is_none_or(|(value, mask)| (query.mark.0 ^ value.0) & mask.0 == 0)
+}
+
+/// The name of a device's own sysctl, as in `net.ipv4.conf.eth0.rp_filter`.
+pub fn device_sysctl(ipv6: bool, device: &str, setting: &str) -> String {
+    format!("net.{}.conf.{}.{setting}", if ipv6 { "ipv6" } else { "ipv4" }, device.replace('.', "/"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn route(table: u32, destination: &str, device: u32) -> Route {
+        let next_hops = vec![NextHop { device: IfIndex(device), gateway: None }];
+        Route { table, destination: destination.parse().unwrap(), next_hops, ..Route::default() }
+    }
+
+    fn rule(priority: u32, table: u32) -> RoutingRule {
+        RoutingRule { priority, action: RoutingAction::Table(table), ..RoutingRule::default() }
+    }
+
+    fn device(snapshot: &Snapshot, dst: &str, mark: u32) -> Option<u32> {
+        let query = RouteQuery { mark: Mark(mark), ..RouteQuery::to(dst.parse().unwrap()) };
+        snapshot.route(&query).next_hops().first().map(|hop| hop.device.0)
+    }
+
+    #[test]
+    fn the_longest_prefix_wins_and_rules_choose_the_table() {
+        let mut snapshot = Snapshot {
+            routes: vec![route(254, "0.0.0.0/0", 2), route(254, "10.1.0.0/16", 3), route(7, "10.0.0.0/8", 4)],
+            ..Snapshot::default()
+        };
+        assert_eq!(device(&snapshot, "10.1.2.3", 0), Some(3));
+        assert_eq!(device(&snapshot, "10.2.2.3", 0), Some(2));
+        assert_eq!(device(&snapshot, "fd00::1", 0), None);
+
+        let unmarked = RoutingRule { invert: true, mark: Some((Mark(8), Mark(8))), ..rule(99, 7) };
+        snapshot.routing_rules = vec![rule(32766, 254), unmarked];
+        assert_eq!(device(&snapshot, "10.1.2.3", 0), Some(4));
+        assert_eq!(device(&snapshot, "10.1.2.3", 8), Some(3));
+        assert_eq!(device(&snapshot, "192.0.2.1", 0), Some(2));
+    }
+
+    #[test]
+    fn a_selector_that_is_not_kept_is_never_guessed() {
+        let snapshot = Snapshot {
+            routes: vec![route(254, "0.0.0.0/0", 2), route(7, "10.0.0.0/8", 4)],
+            routing_rules: vec![RoutingRule { partial: true, ..rule(1, 7) }, rule(2, 254)],
+            ..Snapshot::default()
+        };
+        assert_eq!(snapshot.route(&RouteQuery::to("10.0.0.1".parse().unwrap())), Routed::Unsure);
+        assert_eq!(device(&snapshot, "192.0.2.1", 0), Some(2));
+    }
+}
