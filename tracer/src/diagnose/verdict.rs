@@ -9,7 +9,9 @@ pub struct Verdict {
     pub outcome: Outcome,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cause: Option<Cause>,
-    pub node: String,
+    /// Absent where it is the server's or the refuser's, and that node is not known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
     /// Which packet failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub direction: Option<Direction>,
