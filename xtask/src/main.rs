@@ -1,8 +1,10 @@
 //! podpath's chores, run as `cargo xtask NAME`. Each is a module with `Args` and `run`.
 
 mod build;
+mod debian;
 mod install;
 mod process;
+mod vm;
 
 use std::process::ExitCode;
 
@@ -16,11 +18,14 @@ use clap::Parser;
 enum Chore {
     /// Build a static podpath and print its path
     Build(build::Args),
+    /// Run a command on one of Debian's kernels, under emulation
+    Vm(vm::Args),
 }
 
 fn run(chore: Chore) -> Result<ExitCode> {
     match chore {
         Chore::Build(args) => build::run(args),
+        Chore::Vm(args) => vm::run(args),
     }
 }
 
