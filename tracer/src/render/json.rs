@@ -1,0 +1,64 @@
+//! JSON for scripts. A report has one flow a line, so that it can be written as flows settle, and searched.
+
+use std::io::{self, Write};
+
+use serde::Serialize;
+
+use super::terminal::is_hazard;
+use crate::diagnose::{FlowReport, Report};
+
+/// Writes one indented value.
+pub fn json(value: &impl Serialize, mut out: impl Write) -> io::Result<()> {
+    write_escaped(&serde_json::to_string_pretty(value)?, &mut out)?;
+    writeln!(out)?;
+    out.flush()
+}
+
+/// A report that is being written.
+#[derive(Default)]
+pub(super) struct Flows {
+    begun: bool,
+}
+
+const OPENING: &str = "{\"schema\":1,\"flows\":[";
+
+impl Flows {
+    pub fn add(&mut self, flow: &FlowReport, out: &mut impl Write) -> io::Result<()> {
+        writeln!(out, "{}", if self.begun { "," } else { OPENING })?;
+        self.begun = true;
+        write_escaped(&serde_json::to_string(flow)?, out)
+    }
+
+    /// Writes all of the report but its flows.
+    pub fn end(self, report: &Report, out: &mut impl Write) -> io::Result<()> {
+        write!(out, "{}],\n\"nodes\":", if self.begun { "\n" } else { OPENING })?;
+        write_escaped(&serde_json::to_string(&report.nodes)?, out)?;
+        if !report.warnings.is_empty() {
+            write!(out, ",\n\"warnings\":")?;
+            write_escaped(&serde_json::to_string(&report.warnings)?, out)?;
+        }
+        writeln!(out, "}}")
+    }
+}
+
+/// JSON lets a string hold DEL, C1 controls and direction overrides as they are. Terminals act on those.
+fn write_escaped(json: &str, out: &mut impl Write) -> io::Result<()> {
+    if json.is_ascii() && !json.contains('\x7f') {
+        return out.write_all(json.as_bytes());
+    }
+    json.chars().try_for_each(|c| match c {
+        '\x7f'.. if is_hazard(c) => write!(out, "\\u{:04x}", u32::from(c)),
+        _ => out.write_all(c.encode_utf8(&mut [0; 4]).as_bytes()),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn hazards_are_escaped_and_read_back_the_same() {
+        let (text, mut out) = ("é\x1b\x7f\u{9b}\u{202e}", Vec::new());
+        super::json(&text, &mut out).unwrap();
+        assert_eq!(String::from_utf8_lossy(&out), "\"é\\u001b\\u007f\\u009b\\u202e\"\n");
+        assert_eq!(serde_json::from_slice::<String>(&out).unwrap(), text);
+    }
+}

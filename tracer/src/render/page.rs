@@ -1,0 +1,178 @@
+//! Text for a terminal: wrapped to its width, coloured where it shows colour, and always cleaned.
+
+use std::io::{self, Write};
+
+use anstyle::{AnsiColor, Style};
+use textwrap::core::display_width;
+
+use super::{Terminal, clean};
+
+/// Colour only repeats what a mark or a word says too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tone {
+    Plain,
+    Strong,
+    Faint,
+    Good,
+    Bad,
+    Unsure,
+    Command,
+}
+
+impl Tone {
+    fn style(self) -> Style {
+        match self {
+            Self::Plain => Style::new(),
+            Self::Strong => Style::new().bold(),
+            Self::Faint => Style::new().dimmed(),
+            Self::Good => AnsiColor::Green.on_default(),
+            Self::Bad => AnsiColor::Red.on_default().bold(),
+            Self::Unsure => AnsiColor::Yellow.on_default().bold(),
+            Self::Command => AnsiColor::Cyan.on_default(),
+        }
+    }
+}
+
+/// Where the text of a [`Page::field`] begins.
+const FIELD_INDENT: usize = 8;
+
+pub struct Page<W> {
+    out: W,
+    terminal: Terminal,
+}
+
+impl<W: Write> Page<W> {
+    pub fn new(out: W, terminal: Terminal) -> Self {
+        Self { out, terminal }
+    }
+
+    pub fn width(&self) -> usize {
+        self.terminal.width
+    }
+
+    pub fn blank(&mut self) -> io::Result<()> {
+        writeln!(self.out)
+    }
+
+    /// One line, however long: a table's row, or a command that must survive being copied.
+    pub fn line(&mut self, spans: &[(Tone, &str)]) -> io::Result<()> {
+        for &(tone, text) in spans {
+            self.span(tone, &clean(text))?;
+        }
+        self.blank()
+    }
+
+    /// `lead` as it is, and then `body`, wrapped so that it stays to the right of `lead`. An address, a name
+    /// or a short quotation is never split.
+    pub fn wrapped(&mut self, lead: &[(Tone, &str)], body: &[(Tone, &str)]) -> io::Result<()> {
+        let mut indent = 0;
+        for &(tone, text) in lead {
+            let text = clean(text);
+            indent += display_width(&text);
+            self.span(tone, &text)?;
+        }
+        let room = self.terminal.width.saturating_sub(indent).max(20);
+        let mut used = 0;
+        for &(tone, text) in body {
+            let text = clean(text);
+            let mut run = String::new();
+            for word in words(&text, room) {
+                let width = display_width(word);
+                if used > 0 && used + 1 + width > room {
+                    self.span(tone, &std::mem::take(&mut run))?;
+                    write!(self.out, "\n{:indent$}", "")?;
+                    used = 0;
+                }
+                if used > 0 {
+                    run.push(' ');
+                    used += 1;
+                }
+                run.push_str(word);
+                used += width;
+            }
+            self.span(tone, &run)?;
+        }
+        self.blank()
+    }
+
+    pub fn paragraph(&mut self, indent: usize, tone: Tone, text: &str) -> io::Result<()> {
+        self.wrapped(&[(Tone::Plain, &" ".repeat(indent))], &[(tone, text)])
+    }
+
+    /// A paragraph under a short label such as `Why`. An empty label continues the field above.
+    pub fn field(&mut self, label: &str, tone: Tone, text: &str) -> io::Result<()> {
+        self.wrapped(&[(Tone::Strong, &field_label(label))], &[(tone, text)])
+    }
+
+    /// Like [`field`](Self::field), but never wrapped.
+    pub fn command(&mut self, label: &str, command: &str) -> io::Result<()> {
+        self.line(&[(Tone::Strong, &field_label(label)), (Tone::Command, command)])
+    }
+
+    pub fn flush(&mut self) -> io::Result<()> {
+        self.out.flush()
+    }
+
+    fn span(&mut self, tone: Tone, text: &str) -> io::Result<()> {
+        let style = if self.terminal.colour && !text.trim().is_empty() { tone.style() } else { Style::new() };
+        write!(self.out, "{style}{text}{style:#}")
+    }
+}
+
+fn field_label(label: &str) -> String {
+    format!("  {label:<width$} ", width = FIELD_INDENT - 3)
+}
+
+/// Splits at spaces, but keeps what stands in double quotes or backticks together where a line has room.
+fn words(text: &str, room: usize) -> Vec<&str> {
+    let mut quote = None;
+    let units = text.split(|c| {
+        match quote {
+            None if c == '"' || c == '`' => quote = Some(c),
+            Some(open) if c == open => quote = None,
+            _ => {}
+        }
+        c == ' ' && quote.is_none()
+    });
+    let mut words = Vec::new();
+    for unit in units {
+        let fits = display_width(unit) <= room;
+        words.extend(unit.split(|c| c == ' ' && !fits).filter(|word| !word.is_empty()));
+    }
+    words
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn written(terminal: Terminal, write: impl FnOnce(&mut Page<&mut Vec<u8>>) -> io::Result<()>) -> String {
+        let mut out = Vec::new();
+        write(&mut Page::new(&mut out, terminal)).unwrap();
+        String::from_utf8(out).unwrap()
+    }
+
+    #[test]
+    fn prose_wraps_under_its_label_and_keeps_quotations_whole() {
+        let narrow = Terminal { width: 32, colour: false };
+        let text = written(narrow, |page| {
+            page.field("Why", Tone::Plain, r#"the rule says "no way in" to kube-dns"#)
+        });
+        assert_eq!(text, "  Why   the rule says\n        \"no way in\" to kube-dns\n");
+    }
+
+    #[test]
+    fn a_command_stays_on_one_line() {
+        let command = "iptables -I INPUT ".repeat(9);
+        assert_eq!(written(Terminal::default(), |page| page.command("Fix", &command)).lines().count(), 1);
+    }
+
+    #[test]
+    fn the_only_escapes_are_the_pages_own() {
+        let write = |colour| {
+            written(Terminal { width: 80, colour }, |page| page.paragraph(0, Tone::Good, "a\x1b]0;b\x07"))
+        };
+        assert_eq!(write(false), "a\\u{1b}]0;b\\u{7}\n");
+        assert_eq!(write(true), "\x1b[32ma\\u{1b}]0;b\\u{7}\x1b[0m\n");
+    }
+}

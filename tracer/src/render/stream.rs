@@ -1,0 +1,83 @@
+//! A report that is written while its flows still arrive. A whole report goes the same way, all at once.
+
+use std::io::Write;
+
+use anyhow::{Context, bail};
+
+use super::digest::Digest;
+use super::{Format, Options, Page, json, text};
+use crate::diagnose::{FlowReport, Report};
+
+/// Kinds of flow that a live trace tells apart. A port scan makes a kind of every port.
+const LIVE_KINDS: usize = 500;
+/// The same for a whole report, whose flows are in memory anyway.
+const REPORT_KINDS: usize = 20_000;
+
+const CANNOT_WRITE: &str = "cannot write the report to standard output";
+
+pub struct Stream<W: Write> {
+    out: W,
+    options: Options,
+    sink: Sink,
+}
+
+/// What each format keeps of the flows.
+enum Sink {
+    Text(Digest, text::Ticker),
+    Json(json::Flows),
+}
+
+impl<W: Write> Stream<W> {
+    pub fn new(format: Format, options: Options, out: W) -> anyhow::Result<Self> {
+        Self::with_room(format, options, out, LIVE_KINDS)
+    }
+
+    pub(super) fn for_whole_report(format: Format, options: Options, out: W) -> anyhow::Result<Self> {
+        Self::with_room(format, options, out, REPORT_KINDS)
+    }
+
+    fn with_room(format: Format, options: Options, out: W, kinds: usize) -> anyhow::Result<Self> {
+        let sink = match format {
+            Format::Text => Sink::Text(Digest::new(kinds), text::Ticker::default()),
+            Format::Json => Sink::Json(json::Flows::default()),
+            _ => bail!("this format is not written yet"),
+        };
+        Ok(Self { out, options, sink })
+    }
+
+    /// Takes a flow that has its verdict. Unless that is final, the flow must come again, here or at the end.
+    pub fn settled(&mut self, flow: &FlowReport) -> anyhow::Result<()> {
+        if let Sink::Text(_, ticker) = &mut self.sink {
+            ticker
+                .announce(flow, &mut Page::new(&mut self.out, self.options.terminal))
+                .context(CANNOT_WRITE)?;
+        }
+        if flow.is_final { self.add(flow) } else { Ok(()) }
+    }
+
+    /// Ends the output. `report` holds the flows that were not final before.
+    pub fn finish(self, report: Report) -> anyhow::Result<()> {
+        self.end(&report)
+    }
+
+    pub(super) fn end(mut self, report: &Report) -> anyhow::Result<()> {
+        report.flows.iter().try_for_each(|flow| self.add(flow))?;
+        let Self { mut out, options, sink } = self;
+        let written = match sink {
+            Sink::Text(digest, ticker) => {
+                let mut page = Page::new(&mut out, options.terminal);
+                ticker.end(&mut page).and_then(|()| text::write(&digest, report, &options, &mut page))
+            }
+            Sink::Json(flows) => flows.end(report, &mut out),
+        };
+        written.and_then(|()| out.flush()).context(CANNOT_WRITE)
+    }
+
+    fn add(&mut self, flow: &FlowReport) -> anyhow::Result<()> {
+        match &mut self.sink {
+            Sink::Text(digest, _) => digest.add(flow),
+            Sink::Json(flows) => flows.add(flow, &mut self.out).context(CANNOT_WRITE)?,
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,209 @@
+//! The report for a terminal: failures first, each verdict before its reasons, and like flows once.
+
+mod hops;
+mod ticker;
+
+use std::collections::BTreeSet;
+use std::io::{self, Write};
+
+pub use ticker::Ticker;
+
+use super::digest::{Digest, Fate, Kind};
+use super::{Options, Page, Tone, words};
+use crate::diagnose::{Cause, Outcome, Report, Verdict};
+
+/// Without `--verbose`: how many kinds of one fault are explained, and how many are named.
+const EXPLAINED: usize = 4;
+const NAMED: usize = 12;
+/// Without `--verbose`: how many kinds of delivered flow are named.
+const DELIVERED: usize = 20;
+
+pub fn write(
+    digest: &Digest,
+    report: &Report,
+    options: &Options,
+    page: &mut Page<impl Write>,
+) -> io::Result<()> {
+    if digest.total() == 0 {
+        return nothing_matched(report, page);
+    }
+    let mut text = Text { digest, options, page };
+    let (delivered, faults): (Vec<_>, Vec<_>) = digest
+        .fates()
+        .into_iter()
+        .partition(|(_, kinds)| kinds.iter().all(|kind| kind.flow.verdict.outcome == Outcome::Delivered));
+    for (fate, kinds) in &faults {
+        text.fault(fate, kinds)?;
+    }
+    if !delivered.is_empty() {
+        text.delivered(&delivered)?;
+    }
+    text.tally(report)
+}
+
+fn tone(outcome: Outcome) -> Tone {
+    match outcome {
+        Outcome::Delivered => Tone::Good,
+        Outcome::Unknown => Tone::Unsure,
+        _ => Tone::Bad,
+    }
+}
+
+/// The way and its fate: on one line where that fits, and else on two.
+fn headline(
+    page: &mut Page<impl Write>,
+    outcome: Outcome,
+    way: &str,
+    fate: &str,
+    aside: &str,
+) -> io::Result<()> {
+    let mark = format!("{} ", words::mark(outcome));
+    let emphasis = if outcome == Outcome::Delivered { Tone::Plain } else { Tone::Strong };
+    let (mark, way) = ((tone(outcome), mark.as_str()), (emphasis, way));
+    let (fate, aside) = ((tone(outcome), fate), (Tone::Faint, aside));
+    let line = [mark, way, (Tone::Plain, "   "), fate, (Tone::Plain, " "), aside];
+    let width = |(_, text): &(Tone, &str)| textwrap::core::display_width(&super::clean(text));
+    if line.iter().map(width).sum::<usize>() <= page.width() {
+        return page.line(&line);
+    }
+    page.wrapped(&[mark], &[way])?;
+    page.wrapped(&[(Tone::Plain, "  ")], &[fate, aside])
+}
+
+struct Text<'a, W> {
+    digest: &'a Digest,
+    options: &'a Options,
+    page: &'a mut Page<W>,
+}
+
+impl<W: Write> Text<'_, W> {
+    fn limit(&self, usual: usize) -> usize {
+        if self.options.verbose { usize::MAX } else { usual }
+    }
+
+    fn headline(&mut self, kind: &Kind) -> io::Result<()> {
+        let flow = &kind.flow;
+        let share = format!("({})", words::share(flow, kind.count, self.digest.count_of_pair(kind)));
+        headline(self.page, flow.verdict.outcome, &words::way(flow), &words::fate(&flow.verdict), &share)
+    }
+
+    /// The first kind in full. Of the next few, only what has not been said yet.
+    fn fault(&mut self, fate: &Fate, kinds: &[&Kind]) -> io::Result<()> {
+        let (named, rest) = kinds.split_at(kinds.len().min(self.limit(NAMED)));
+        let mut said = BTreeSet::new();
+        for (place, kind) in named.iter().enumerate() {
+            self.headline(kind)?;
+            if place == 0 || self.options.verbose {
+                said.clear();
+                self.in_full(kind, &mut said)?;
+                self.page.blank()?;
+            } else if place < EXPLAINED {
+                self.reasons(kind, Some("As above."), &mut said)?;
+                self.fix(&kind.flow.verdict, &mut said)?;
+                self.page.blank()?;
+            }
+        }
+        let left_out = self.left_out(rest, fate.unlisted, "with the same verdict")?;
+        if left_out || named.len() > self.limit(EXPLAINED) { self.page.blank() } else { Ok(()) }
+    }
+
+    fn in_full(&mut self, kind: &Kind, said: &mut BTreeSet<String>) -> io::Result<()> {
+        let verdict = &kind.flow.verdict;
+        self.page.blank()?;
+        if hops::write(&kind.flow, self.options.verbose, self.page)? {
+            self.page.blank()?;
+        }
+        self.reasons(kind, None, said)?;
+        self.fix(verdict, said)?;
+        self.page.field("Basis", Tone::Faint, &basis(kind, self.options.verbose))
+    }
+
+    fn reasons(&mut self, kind: &Kind, opening: Option<&str>, said: &mut BTreeSet<String>) -> io::Result<()> {
+        let verdict = &kind.flow.verdict;
+        let own = std::iter::once(&verdict.summary).chain(&verdict.why).map(|text| words::sentence(text));
+        let mut reasons: Vec<_> = own.filter(|reason| said.insert(reason.clone())).collect();
+        reasons.extend(self.digest.common_ground(kind));
+        let mut label = "Why";
+        for reason in opening.into_iter().chain(reasons.iter().map(String::as_str)) {
+            self.page.field(std::mem::take(&mut label), Tone::Plain, reason)?;
+        }
+        Ok(())
+    }
+
+    fn fix(&mut self, verdict: &Verdict, said: &mut BTreeSet<String>) -> io::Result<()> {
+        let Some(fix) = &verdict.fix else { return Ok(()) };
+        if !said.insert(format!("{:?} {fix}", verdict.fix_node)) {
+            return Ok(());
+        }
+        if let Some(node) = &verdict.fix_node {
+            self.page.field("Fix", Tone::Plain, &format!("On {node}, as root:"))?;
+            return self.page.command("", fix);
+        }
+        self.page.field("Fix", Tone::Plain, fix)?;
+        match self.options.fix_command.as_ref().filter(|_| verdict.cause == Some(Cause::NetworkPolicy)) {
+            Some(command) if said.insert(command.clone()) => self.page.command("", command),
+            _ => Ok(()),
+        }
+    }
+
+    fn delivered(&mut self, fates: &[(&Fate, Vec<&Kind>)]) -> io::Result<()> {
+        let kinds: Vec<&Kind> = fates.iter().flat_map(|(_, kinds)| kinds).copied().collect();
+        let (named, rest) = kinds.split_at(kinds.len().min(self.limit(DELIVERED)));
+        for (place, kind) in named.iter().enumerate() {
+            if self.options.verbose && place > 0 {
+                self.page.blank()?;
+            }
+            self.headline(kind)?;
+            if self.options.verbose {
+                self.in_full(kind, &mut BTreeSet::new())?;
+                continue;
+            }
+            let mut label = "Note";
+            for remark in &kind.flow.verdict.why {
+                self.page.field(std::mem::take(&mut label), Tone::Plain, &words::sentence(remark))?;
+            }
+        }
+        self.left_out(rest, fates.iter().map(|(fate, _)| fate.unlisted).sum(), "delivered")?;
+        self.page.blank()
+    }
+
+    /// Says how many flows were not named, and whether there were any.
+    fn left_out(&mut self, kinds: &[&Kind], unlisted: u64, what: &str) -> io::Result<bool> {
+        let count = kinds.iter().map(|kind| kind.count).sum::<u64>() + unlisted;
+        if count > 0 {
+            let option = if unlisted == 0 { "--verbose" } else { "-o json" };
+            let more = words::counted(count, "more flow");
+            self.page.paragraph(2, Tone::Faint, &format!("… and {more} {what}; {option} lists them."))?;
+        }
+        Ok(count > 0)
+    }
+
+    fn tally(&mut self, report: &Report) -> io::Result<()> {
+        let tally = words::tally(&self.digest.outcomes);
+        let recorded = words::recorded(&report.nodes);
+        self.page.wrapped(&[], &[(Tone::Strong, &tally), (Tone::Plain, &recorded)])
+    }
+}
+
+/// What the verdict rests on, and when it was.
+fn basis(kind: &Kind, verbose: bool) -> String {
+    let verdict = &kind.flow.verdict;
+    let mut basis = words::evidence(verdict.evidence).to_owned();
+    if let Some(kernel) = verdict.kernel.as_ref().filter(|_| verbose || verdict.cause == Some(Cause::Other)) {
+        basis += &format!(" ({})", words::kernel(kernel));
+    }
+    format!("{basis}, {}", words::period(kind.first_seen, kind.last_seen))
+}
+
+fn nothing_matched(report: &Report, page: &mut Page<impl Write>) -> io::Result<()> {
+    page.line(&[(Tone::Unsure, "? "), (Tone::Strong, "No flow matched, so there is no verdict.")])?;
+    page.blank()?;
+    for watched in words::watched(&report.nodes) {
+        page.paragraph(2, Tone::Plain, &watched)?;
+    }
+    page.blank()?;
+    let mut label = "Try";
+    words::IF_NOTHING_MATCHED
+        .iter()
+        .try_for_each(|tip| page.field(std::mem::take(&mut label), Tone::Plain, tip))
+}

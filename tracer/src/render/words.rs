@@ -1,0 +1,248 @@
+//! The names and phrases that all formats for people share, so that a flow reads the same in each.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+
+use jiff::Timestamp;
+
+use crate::diagnose::{
+    Cause, Evidence, FlowReport, HopEvent, HopReport, HopTunnel, KernelWords, NodeReport, Outcome, Party,
+    Verdict,
+};
+use crate::path::Direction;
+
+pub fn mark(outcome: Outcome) -> &'static str {
+    match outcome {
+        Outcome::Delivered => "✓",
+        Outcome::Unknown => "?",
+        _ => "✗",
+    }
+}
+
+pub fn outcome(outcome: Outcome) -> &'static str {
+    match outcome {
+        Outcome::Dropped => "dropped",
+        Outcome::Refused => "refused",
+        Outcome::Lost => "lost",
+        Outcome::Unanswered => "unanswered",
+        Outcome::Unknown => "unknown",
+        Outcome::Delivered => "delivered",
+    }
+}
+
+pub fn evidence(evidence: Evidence) -> &'static str {
+    match evidence {
+        Evidence::Observed => "observed in the kernel",
+        Evidence::Replayed => "replayed from the node's rules",
+        Evidence::Inferred => "inferred",
+    }
+}
+
+/// As in `dropped on server-1 by NetworkPolicy`.
+pub fn fate(verdict: &Verdict) -> String {
+    let subject = if verdict.direction == Some(Direction::Reply) { "reply " } else { "" };
+    let mut words = match verdict.outcome {
+        Outcome::Unknown => format!("unknown: {subject}last seen"),
+        other => format!("{subject}{}", outcome(other)),
+    };
+    if let Some(node) = &verdict.node {
+        let preposition = match verdict.outcome {
+            Outcome::Delivered => "to",
+            Outcome::Lost => "after",
+            _ => "on",
+        };
+        words += &format!(" {preposition} {node}");
+    }
+    words + verdict.cause.map_or("", cause)
+}
+
+fn cause(cause: Cause) -> &'static str {
+    match cause {
+        Cause::NetworkPolicy => " by NetworkPolicy",
+        Cause::Firewall => " by a firewall rule",
+        Cause::NoEndpoints => ": the Service has no endpoints",
+        Cause::NoRoute => ": no route",
+        Cause::ForwardingDisabled => ": forwarding is off",
+        Cause::RpFilter => " by the reverse-path filter",
+        Cause::Ttl => ": its TTL ran out",
+        Cause::Neighbour => ": the next hop's address did not resolve",
+        Cause::Checksum => ": bad checksum",
+        Cause::Tunnel => ": the tunnel is set up wrongly",
+        Cause::Underlay => ", in the network between the nodes",
+        Cause::Mtu => ": too large for the path's MTU",
+        Cause::ConntrackInvalid => ": conntrack found it invalid",
+        Cause::ConntrackFull => ": the conntrack table is full",
+        Cause::ConntrackStale => ": a stale conntrack entry",
+        Cause::ConntrackClash => ": conntrack entries clashed",
+        Cause::NoListener => ": nothing listens there",
+        Cause::ListenOverflow => ": the accept queue is full",
+        Cause::Application => ": the application is silent",
+        Cause::Other => ", for a reason that podpath can't explain",
+    }
+}
+
+fn name(party: &Party) -> Option<&str> {
+    party.pod.as_deref().or(party.node.as_deref().filter(|_| party.host_network))
+}
+
+pub fn client(flow: &FlowReport) -> String {
+    match (name(&flow.client), &flow.client.node) {
+        (Some(name), _) => name.to_owned(),
+        (None, Some(node)) => format!("{} on {node}", flow.src),
+        (None, None) => flow.src.to_string(),
+    }
+}
+
+/// The target as the client named it, as in `kube-system/coredns-x2x (10.42.0.7:53/udp)`.
+pub fn target(flow: &FlowReport) -> String {
+    let mut address = endpoint(flow.dst, flow.dport);
+    if flow.proto != "tcp" {
+        address = format!("{address}/{}", flow.proto);
+    }
+    match (&flow.service, name(&flow.server)) {
+        (Some(service), _) => format!("svc/{service} ({address})"),
+        (None, Some(name)) if flow.server.address == flow.dst => format!("{name} ({address})"),
+        _ => address,
+    }
+}
+
+/// Where the request went instead, if the target was translated.
+pub fn backend(flow: &FlowReport) -> Option<String> {
+    let server = &flow.server;
+    let address = endpoint(server.address, server.port);
+    let translated = server.address != flow.dst || (server.port.is_some() && server.port != flow.dport);
+    translated.then(|| name(server).map_or_else(|| address.clone(), |name| format!("{name} ({address})")))
+}
+
+/// From the client to the target, and on to its backend.
+pub fn way(flow: &FlowReport) -> String {
+    let onward = backend(flow).map(|backend| format!(" → {backend}")).unwrap_or_default();
+    format!("{} → {}{onward}", client(flow), target(flow))
+}
+
+fn endpoint(address: IpAddr, port: Option<u16>) -> String {
+    port.map_or_else(|| address.to_string(), |port| SocketAddr::new(address, port).to_string())
+}
+
+/// As in `3 connections`, or `3 of 3,000 connections` where that is not all.
+pub fn share(flow: &FlowReport, count: u64, of: u64) -> String {
+    let all = counted(of.max(count), if flow.proto == "tcp" { "connection" } else { "flow" });
+    if count < of { format!("{} of {all}", number(count)) } else { all }
+}
+
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{} {noun}{}", number(count), if count == 1 { "" } else { "s" })
+}
+
+pub fn number(number: u64) -> String {
+    match number {
+        0..1000 => number.to_string(),
+        _ => format!("{},{:03}", self::number(number / 1000), number % 1000),
+    }
+}
+
+pub fn clock(time: Timestamp) -> String {
+    time.strftime("%H:%M:%S").to_string()
+}
+
+/// As in `2026-02-23 18:12:08 to 18:12:11 UTC`.
+pub fn period(first: Timestamp, last: Timestamp) -> String {
+    let day = |time: Timestamp| time.strftime("%Y-%m-%d").to_string();
+    let end = match (day(first) == day(last), clock(first) == clock(last)) {
+        (true, true) => String::new(),
+        (true, false) => format!(" to {}", clock(last)),
+        (false, _) => format!(" to {} {}", day(last), clock(last)),
+    };
+    format!("{} {}{end} UTC", day(first), clock(first))
+}
+
+pub fn event(event: HopEvent) -> &'static str {
+    match event {
+        HopEvent::In => "in",
+        HopEvent::Out => "out",
+        HopEvent::Drop => "dropped",
+        HopEvent::Hook => "enters",
+        HopEvent::HookAccept => "accepted",
+        HopEvent::HookDrop => "dropped",
+        HopEvent::HookStolen => "kept",
+    }
+}
+
+/// The hook or the device at which a hop was seen. A packet dropped on its way out may have neither.
+pub fn place(hop: &HopReport) -> String {
+    let hook = hop.hook.map(|hook| hook.to_string());
+    hook.or_else(|| hop.device.clone()).unwrap_or_else(|| "kernel".to_owned())
+}
+
+pub fn packet(hop: &HopReport) -> String {
+    format!("{} {} → {}", hop.packet, hop.src, hop.dst)
+}
+
+/// As in `VXLAN 4096, 172.31.4.46 → 172.31.1.58:4789`.
+pub fn tunnel(tunnel: &HopTunnel) -> String {
+    let vni = tunnel.vni.map(|vni| format!(" {vni}")).unwrap_or_default();
+    format!("{}{vni}, {} → {}", tunnel.kind.to_uppercase(), tunnel.src, endpoint(tunnel.dst, tunnel.port))
+}
+
+/// As in `a, b, c and 7 more`.
+pub fn list<T: AsRef<str>>(items: &[T], at_most: usize) -> String {
+    let mut shown: Vec<_> = items.iter().take(at_most).map(|item| item.as_ref().to_owned()).collect();
+    if items.len() > at_most {
+        shown.push(format!("{} more", items.len() - at_most));
+    }
+    match shown.split_last() {
+        Some((last, rest)) if !rest.is_empty() => format!("{} and {last}", rest.join(", ")),
+        _ => shown.concat(),
+    }
+}
+
+/// A phrase as a sentence. Its first word may be a name, so its case is left alone.
+pub fn sentence(text: &str) -> String {
+    if text.ends_with(['.', '?', ':']) { text.to_owned() } else { format!("{text}.") }
+}
+
+/// What to try when no packet matched.
+pub const IF_NOTHING_MATCHED: [&str; 3] = [
+    "Make the failing request while the trace runs, or let podpath run it: `podpath trace … -- COMMAND`.",
+    "Trace on the client's node first. Other nodes see a Service's backend, never its own address.",
+    "Widen the filter: one of --to or --port is enough.",
+];
+
+/// A sentence for each filter, with the nodes that had it.
+pub fn watched(nodes: &[NodeReport]) -> Vec<String> {
+    let mut by_filter: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+    for node in nodes {
+        by_filter.entry(&node.watched).or_default().push(&node.name);
+    }
+    by_filter
+        .iter()
+        .map(|(filter, names)| format!("Watched on {}: {}", list(names, 6), sentence(filter)))
+        .collect()
+}
+
+/// As in `3 flows: 2 dropped, 1 delivered.`
+pub fn tally(outcomes: &BTreeMap<Outcome, u64>) -> String {
+    let parts: Vec<_> =
+        outcomes.iter().map(|(&of, &count)| format!("{} {}", number(count), outcome(of))).collect();
+    format!("{}: {}.", counted(outcomes.values().sum(), "flow"), parts.join(", "))
+}
+
+/// Which nodes were recorded, and how completely.
+pub fn recorded(nodes: &[NodeReport]) -> String {
+    let names: Vec<_> = nodes.iter().map(|node| &node.name).collect();
+    let lossy = nodes.iter().filter(|node| node.lost_events > 0);
+    let losses: Vec<_> =
+        lossy.map(|node| format!("{} lost {}", node.name, counted(node.lost_events, "event"))).collect();
+    let losses = if losses.is_empty() { String::new() } else { format!("; {}", list(&losses, 6)) };
+    format!("Recorded on {}{losses}.", list(&names, 6))
+}
+
+/// As in `NETFILTER_DROP in nf_hook_slow`.
+pub fn kernel(words: &KernelWords) -> String {
+    let parts: Vec<_> = [words.reason.as_deref(), words.function.as_deref()].into_iter().flatten().collect();
+    parts.join(" in ")
+}
+
+pub fn is_drop(hop: &HopReport) -> bool {
+    matches!(hop.event, HopEvent::Drop | HopEvent::HookDrop)
+}
