@@ -1,0 +1,117 @@
+//! Kubernetes label selectors.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
+#[serde(from = "BTreeMap<String, Scalar>")]
+pub struct Labels(pub BTreeMap<String, String>);
+
+impl From<BTreeMap<String, Scalar>> for Labels {
+    fn from(labels: BTreeMap<String, Scalar>) -> Self {
+        Self(labels.into_iter().map(|(key, value)| (key, value.0)).collect())
+    }
+}
+
+impl Labels {
+    pub fn get(&self, key: &str) -> Option<&str> {
+        self.0.get(key).map(String::as_str)
+    }
+
+    pub fn includes(&self, wanted: &Self) -> bool {
+        wanted.0.iter().all(|(key, value)| self.get(key) == Some(value))
+    }
+}
+
+impl fmt::Display for Labels {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let pairs: Vec<_> = self.0.iter().map(|(key, value)| format!("{key}={value}")).collect();
+        f.write_str(&pairs.join(","))
+    }
+}
+
+/// A string, or a number or a boolean that lost its quotes in an editor.
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Scalar(String);
+
+impl<'de> Deserialize<'de> for Scalar {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Ok(Self(match Value::deserialize(deserializer)? {
+            Value::String(text) => text,
+            other => other.to_string(),
+        }))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Selector {
+    match_labels: Labels,
+    match_expressions: Vec<Requirement>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+struct Requirement {
+    key: String,
+    operator: Operator,
+    #[serde(default)]
+    values: Vec<Scalar>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+enum Operator {
+    In,
+    NotIn,
+    Exists,
+    DoesNotExist,
+}
+
+impl Requirement {
+    fn holds(&self, labels: &Labels) -> bool {
+        let value = labels.get(&self.key);
+        let listed = self.values.iter().any(|listed| Some(listed.0.as_str()) == value);
+        match self.operator {
+            Operator::In => listed,
+            Operator::NotIn => !listed,
+            Operator::Exists => value.is_some(),
+            Operator::DoesNotExist => value.is_none(),
+        }
+    }
+}
+
+impl Selector {
+    /// An empty selector picks everything.
+    pub fn is_empty(&self) -> bool {
+        self.keys().next().is_none()
+    }
+
+    pub fn matches(&self, labels: &Labels) -> bool {
+        labels.includes(&self.match_labels) && self.match_expressions.iter().all(|each| each.holds(labels))
+    }
+
+    /// The labels that it looks at.
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        let expressions = self.match_expressions.iter().map(|requirement| &requirement.key);
+        self.match_labels.0.keys().chain(expressions).map(String::as_str)
+    }
+}
+
+/// As `kubectl -l` takes it.
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let labels = (!self.match_labels.0.is_empty()).then(|| self.match_labels.to_string());
+        let expressions = self.match_expressions.iter().map(|Requirement { key, operator, values }| {
+            let values = values.iter().map(|value| value.0.as_str()).collect::<Vec<_>>().join(",");
+            match operator {
+                Operator::In => format!("{key} in ({values})"),
+                Operator::NotIn => format!("{key} notin ({values})"),
+                Operator::Exists => key.clone(),
+                Operator::DoesNotExist => format!("!{key}"),
+            }
+        });
+        f.write_str(&labels.into_iter().chain(expressions).collect::<Vec<_>>().join(","))
+    }
+}
