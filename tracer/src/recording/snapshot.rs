@@ -190,6 +190,9 @@ pub struct Listener {
     /// TCP: the accept queue's limit, where the kernel tells it.
     #[serde(default)]
     pub backlog: Option<u32>,
+    /// It is known not to take IPv4, as a socket on `::` otherwise does.
+    #[serde(default)]
+    pub ipv6_only: bool,
 }
 
 /// The namespace's rules, each backend's as its own tool prints them.
