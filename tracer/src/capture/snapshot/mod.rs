@@ -88,13 +88,18 @@ impl Node {
 
     /// `None` if the pod is gone.
     pub fn pod_snapshot(&self, pod: &Pod, depth: Depth, time: Time) -> Option<Snapshot> {
-        let namespace = self.finder().open(pod)?;
         let blank =
             Snapshot { time, netns: pod.netns, host_device: Some(pod.host_device), ..Snapshot::default() };
-        Some(namespace.enter(|| self.read(depth, blank.clone(), |_, _| ())).unwrap_or_else(|error| {
+        Some(self.in_pod(pod, || self.read(depth, blank.clone(), |_, _| ()))?.unwrap_or_else(|error| {
             let gap = format!("Could not look inside a pod, which needs CAP_SYS_ADMIN: {error}.");
             Snapshot { gaps: vec![gap], ..blank }
         }))
+    }
+
+    /// Runs `work` on a thread inside the pod's network namespace. `None` if the pod is gone.
+    pub fn in_pod<T: Send>(&self, pod: &Pod, work: impl FnOnce() -> T + Send) -> Option<io::Result<T>> {
+        let namespace = self.finder().open(pod)?;
+        Some(namespace.enter(work))
     }
 
     /// The cluster's pod addresses, as far as this node shows them. Adjacent ranges are merged.
