@@ -62,6 +62,13 @@ pub struct Link {
     pub programs: Vec<String>,
 }
 
+impl Link {
+    /// Whether it is a pod's veth, or a bridge with one.
+    pub fn leads_to_pods(&self, node: &Snapshot) -> bool {
+        self.to_pod || node.links.iter().any(|port| port.to_pod && port.master == Some(self.index))
+    }
+}
+
 /// The settings of a VXLAN, Geneve, IPIP or WireGuard device.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
