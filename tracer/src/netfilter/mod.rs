@@ -1,1 +1,22 @@
-//! netfilter
+//! iptables and nftables dumps → one rule model → replay.
+//!
+//! [`Ruleset::replay`] says what the rules do with a packet, and [`blame`] names the rule behind a drop that
+//! the kernel reported. Neither guesses: where a match can't be decided, they give every possible ending.
+
+mod bits;
+mod blame;
+mod identity;
+mod load;
+mod model;
+mod op;
+mod outcome;
+mod query;
+mod replay;
+mod saved;
+mod set;
+
+pub use blame::{Basis, Blame, ObservedDrop, blame};
+pub use model::{Backend, Chain, Family, HookPoint, Rule, Ruleset, Table};
+pub use outcome::{Action, Decision, Ending, RejectWith, Replay, RuleRef, SeenPacket, Step};
+pub use query::{Query, Tracking, Way};
+pub use saved::{decode, read_saved, unfence};
