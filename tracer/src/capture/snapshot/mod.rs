@@ -15,6 +15,7 @@ mod nftables;
 mod pods;
 mod process;
 mod ranges;
+mod roots;
 mod routes;
 mod sandbox;
 mod settings;
@@ -30,6 +31,8 @@ use std::thread;
 use anyhow::Context;
 use ipnet::IpNet;
 
+use self::kubelet::Kubelet;
+pub use self::kubelet::Names;
 use self::links::Peers;
 use self::netlink::Netlink;
 pub use self::pods::Pod;
@@ -65,7 +68,16 @@ impl Node {
 
     /// The kubelet's name for this node where that can be learned, or else the hostname.
     pub fn name(&self) -> String {
-        kubelet::node_name(self.netns)
+        Kubelet::find(self.netns).node_name().map_or_else(kubelet::hostname, |node| node.name)
+    }
+
+    pub fn names(&self) -> Names {
+        let kubelet = Kubelet::find(self.netns);
+        Names {
+            hostname: kubelet::hostname(),
+            node: kubelet.node_name(),
+            certificates: kubelet.certificates(),
+        }
     }
 
     pub fn netns(&self) -> NetnsId {

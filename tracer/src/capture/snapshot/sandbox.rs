@@ -15,7 +15,7 @@ use nix::sys::signal::{Signal, killpg};
 use nix::unistd::{Gid, Pid, Uid, chroot, fchdir, geteuid, setgroups, setresgid, setresuid};
 
 use super::process::CAP_NET_ADMIN;
-use super::tools::Root;
+use super::roots::Root;
 
 /// The kernel shows rules only to CAP_NET_ADMIN, and iptables asks through a raw socket.
 const KEPT: [u32; 2] = [CAP_NET_ADMIN, CAP_NET_RAW];

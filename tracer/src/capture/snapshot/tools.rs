@@ -2,23 +2,17 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::{env, fmt, fs};
+use std::{env, fmt};
 
-use nix::errno::Errno;
-use nix::fcntl::{OFlag, OpenHow, ResolveFlag, open, openat, openat2};
-use nix::sys::stat::{FileStat, Mode, fstat, stat};
+use nix::sys::stat::stat;
 
-use super::process::{self, Owner};
+use super::roots::{FileId, Root, file_id};
 use super::sandbox;
 use crate::recording::NetnsId;
-
-/// Where a pod finds the host's root.
-pub const HOST: &str = "/host";
 
 const FOLDERS: [&str; 8] = [
     "/usr/local/sbin",
@@ -30,50 +24,6 @@ const FOLDERS: [&str; 8] = [
     "/var/lib/rancher/k3s/data/current/bin",
     "/var/lib/rancher/k3s/data/current/bin/aux",
 ];
-
-/// The programs that write a cluster's rules.
-const WRITERS: [&str; 3] = ["kube-proxy", "calico-node", "flanneld"];
-
-/// A file's device and inode.
-type FileId = (u64, u64);
-
-fn file_id(file: &FileStat) -> FileId {
-    (file.st_dev, file.st_ino)
-}
-
-/// A root folder other than podpath's own.
-pub struct Root {
-    pub folder: OwnedFd,
-    /// Whose it is. Its programs never run with more rights than that.
-    pub owner: Owner,
-    label: String,
-    /// It is the host's or a known writer's, and not just a last resort.
-    preferred: bool,
-}
-
-impl Root {
-    /// Follows links as they would be followed inside.
-    pub fn open(folder: &OwnedFd, path: &Path, flags: OFlag) -> nix::Result<OwnedFd> {
-        let flags = flags | OFlag::O_CLOEXEC;
-        match openat2(folder, path, OpenHow::new().flags(flags).resolve(ResolveFlag::RESOLVE_IN_ROOT)) {
-            // Before 5.6, or under a seccomp filter from those days.
-            Err(Errno::ENOSYS | Errno::EPERM) => {
-                openat(folder, path.strip_prefix("/").unwrap_or(path), flags, Mode::empty())
-            }
-            result => result,
-        }
-    }
-
-    /// A program that someone else could have replaced is not the owner's.
-    fn program(&self, path: &Path) -> Option<FileStat> {
-        let file = fstat(Self::open(&self.folder, path, OFlag::O_PATH).ok()?).ok()?;
-        ([0, self.owner.user].contains(&file.st_uid) && file.st_mode & libc::S_IWOTH == 0).then_some(file)
-    }
-}
-
-pub fn host_root() -> Option<OwnedFd> {
-    open(HOST, OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty()).ok()
-}
 
 pub struct Toolbox {
     netns: NetnsId,
@@ -87,31 +37,7 @@ impl Toolbox {
 
     /// Looks anew each time: containers restart, and holding a dead one's root would keep it mounted.
     pub fn search(&self) -> Search<'_> {
-        let root_user = Owner { user: 0, group: 0 };
-        let host =
-            host_root().map(|folder| Root { folder, owner: root_user, label: HOST.into(), preferred: true });
-        let own_mounts =
-            fs::read_link("/proc/thread-self/ns/mnt").ok().map(|link| link.to_string_lossy().into_owned());
-        let own = (own_mounts, stat("/").ok().map(|root| file_id(&root)));
-        let mut borrowed = BTreeMap::new();
-        for (process, owner) in process::administrators(self.netns) {
-            let Some(folder) = process.root() else { continue };
-            let view = (process.link("ns/mnt"), fstat(&folder).ok().map(|root| file_id(&root)));
-            if view == own {
-                continue;
-            }
-            let preferred = WRITERS.iter().any(|name| process.is(name));
-            if preferred || !borrowed.contains_key(&view) {
-                borrowed.insert(
-                    view,
-                    Root { folder, owner, label: format!("the root of {}", process.name()), preferred },
-                );
-            }
-        }
-        Search {
-            toolbox: self,
-            roots: host.into_iter().chain(borrowed.into_values()).map(Arc::new).collect(),
-        }
+        Search { toolbox: self, roots: Root::all(self.netns).into_iter().map(Arc::new).collect() }
     }
 
     fn version(&self, tool: &Tool) -> Vec<u32> {
