@@ -13,7 +13,7 @@ use super::{Chain, HookPoint, Rule, RuleRef, Ruleset, Table};
 /// A rule of one ruleset, or without `rule` a chain's policy. Only that ruleset may be asked about it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Place {
-    table: usize,
+    pub table: usize,
     pub chain: ChainId,
     pub rule: Option<usize>,
 }

@@ -137,11 +137,11 @@ impl fmt::Display for HookPoint {
 
 /// A chain's place in its table. Only that table hands them out, so indexing with one can't fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) struct ChainId(pub usize);
+pub struct ChainId(pub usize);
 
 /// A set's or a map's place in its table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct SetId(pub usize);
+pub struct SetId(pub usize);
 
 #[derive(Debug)]
 pub struct Table {
