@@ -1,1 +1,25 @@
 //! Kubernetes nodes as network namespaces, and the faults that podpath must explain.
+//!
+//! A [`Cluster`] says what exists, and a [`Lab`] builds it. The lab knows podpath only by its command line.
+//! Namespaces and files are held by descriptor, so that they go with the process however it ends.
+
+mod lab;
+mod model;
+mod netns;
+mod pace;
+mod podpath;
+pub mod rules;
+mod scratch;
+mod tools;
+mod traffic;
+pub mod wiring;
+
+pub use lab::{FABRIC, Lab, Recording};
+pub use model::{Backend, Calico, Cluster, Dual, Family, Node, Pod, Port, Protocol, Proxy, Service, policy};
+pub use netns::Netns;
+pub use pace::patience;
+pub use podpath::{Finished, Podpath, Trace};
+pub use scratch::Scratch;
+pub use tools::{Missing, Tools};
+pub use traffic::{Attempt, Client, Seen, Serve, Server};
+pub use wiring::Wiring;

@@ -1,0 +1,173 @@
+//! A cluster, built: its namespaces, its rules, and a folder for what is recorded in it.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use nix::sys::signal::Signal;
+
+use crate::rules::Dataplane;
+use crate::{Cluster, Family, Finished, Netns, Pod, Podpath, Scratch, Serve, Server, Tools, Trace, wiring};
+
+/// The name of the network between the nodes.
+pub const FABRIC: &str = "fabric";
+
+pub struct Lab {
+    /// After a change to its policies, Services or labels, call [`Lab::sync`].
+    pub cluster: Cluster,
+    tools: Tools,
+    /// The fabric and the nodes by name, and the pods by `namespace/name`.
+    places: BTreeMap<String, Netns>,
+    dataplanes: Vec<Dataplane>,
+    scratch: Scratch,
+}
+
+impl Lab {
+    pub fn up(cluster: Cluster) -> Result<Self> {
+        Self::with_tools(cluster, &Tools::default())
+    }
+
+    pub fn with_tools(cluster: Cluster, tools: &Tools) -> Result<Self> {
+        let nodes = cluster.nodes.iter().map(|node| node.name.clone());
+        let names = nodes.chain(cluster.pods.iter().map(Pod::full_name)).chain([FABRIC.into()]);
+        let places = names.map(|name| Ok((name, Netns::new(tools)?))).collect::<Result<_>>()?;
+        let dataplanes = cluster.nodes.iter().map(|_| Dataplane::default()).collect();
+        let mut lab = Self { cluster, tools: tools.clone(), places, dataplanes, scratch: Scratch::new()? };
+        lab.wire()?;
+        lab.sync()?;
+        lab.places.values().try_for_each(Netns::settle)?;
+        Ok(lab)
+    }
+
+    fn wire(&self) -> Result<()> {
+        let (cluster, fabric) = (&self.cluster, self.at(FABRIC)?);
+        wiring::fabric(cluster, fabric)?;
+        in_parallel(&cluster.nodes, |node| {
+            let netns = self.at(&node.name)?;
+            wiring::prepare(cluster, netns, true)?;
+            (cluster.wiring.uplink)(cluster, node, netns, fabric)?;
+            (cluster.wiring.overlay)(cluster, node, netns)?;
+            cluster.pods_on(node).try_for_each(|pod| self.attach(pod))
+        })
+    }
+
+    fn attach(&self, pod: &Pod) -> Result<()> {
+        let netns = self.at(&pod.full_name())?;
+        wiring::prepare(&self.cluster, netns, false)?;
+        wiring::attach(&self.cluster, pod, netns, self.at(&pod.node)?)
+    }
+
+    /// Brings every node's rules up to date with `cluster`, as Felix and kube-proxy would.
+    pub fn sync(&mut self) -> Result<()> {
+        let (cluster, places) = (&self.cluster, &self.places);
+        in_parallel(cluster.nodes.iter().zip(&mut self.dataplanes), |(node, dataplane)| {
+            dataplane.sync(
+                cluster,
+                node,
+                places.get(&node.name).context("a node came after the lab was built")?,
+            )
+        })
+    }
+
+    /// Wires a new pod. No rule knows of it until the next [`Lab::sync`].
+    pub fn add_pod(&mut self, pod: Pod) -> Result<()> {
+        let (name, node) = (pod.full_name(), pod.node.clone());
+        self.cluster.add_pod(pod);
+        self.places.insert(name.clone(), Netns::new(&self.tools)?);
+        self.attach(self.cluster.find_pod(&name)?)?;
+        self.at(&name)?.settle()?;
+        self.at(&node)?.settle()
+    }
+
+    /// Unwires a pod. The rules keep it until the next [`Lab::sync`].
+    pub fn remove_pod(&mut self, name: &str) -> Result<()> {
+        let pod = self.cluster.find_pod(name)?;
+        self.at(&pod.node)?.ip(&format!("link delete {}\n", wiring::veth_name(&self.cluster, pod)))?;
+        let name = pod.full_name();
+        self.cluster.pods.retain(|pod| pod.full_name() != name);
+        self.places.remove(&name);
+        Ok(())
+    }
+
+    /// The namespace of a node, a pod or [`FABRIC`].
+    pub fn at(&self, name: &str) -> Result<&Netns> {
+        let of_pod = || self.places.get(&self.cluster.find_pod(name).ok()?.full_name());
+        self.places.get(name).or_else(of_pod).with_context(|| format!("the lab has no node or pod {name}"))
+    }
+
+    /// The IPv4 address of a node, a pod or `svc/NAME`.
+    pub fn ip(&self, name: &str) -> Result<IpAddr> {
+        self.cluster.ip(name, Family::V4)
+    }
+
+    /// Serves a port on all addresses of a node or a pod.
+    pub fn serve(&self, place: &str, serve: Serve, port: u16) -> Result<Server> {
+        let family = if self.cluster.dual_stack { Family::V6 } else { Family::V4 };
+        Server::start(self.at(place)?, serve, SocketAddr::new(family.unspecified(), port))
+    }
+
+    /// A folder that goes with the lab.
+    pub fn scratch(&self) -> &Scratch {
+        &self.scratch
+    }
+
+    /// Writes the cluster's Kubernetes objects as they are now, for `--objects`.
+    pub fn write_objects(&self) -> Result<PathBuf> {
+        let path = self.scratch.path().join("objects.json");
+        std::fs::write(&path, format!("{:#}\n", self.cluster.objects()))?;
+        Ok(path)
+    }
+
+    /// Starts `podpath trace --node-name NODE -w FILE --force ARGS` on these nodes, and waits until all are ready.
+    pub fn record(
+        &self,
+        podpath: &Podpath,
+        nodes: &[impl AsRef<str>],
+        args: &[impl AsRef<str>],
+    ) -> Result<Recording> {
+        let mut recording = Recording { traces: Vec::new(), files: Vec::new() };
+        for node in nodes.iter().map(AsRef::as_ref) {
+            let file = self.scratch.path().join(format!("{node}.podpath"));
+            let path = file.to_string_lossy();
+            let own = ["--node-name", node, "-w", &path, "--force"];
+            let args: Vec<_> = own.into_iter().chain(args.iter().map(AsRef::as_ref)).collect();
+            recording.traces.push(podpath.start_trace(self.at(node)?, &args)?);
+            recording.files.push(file);
+        }
+        recording.traces.iter_mut().try_for_each(Trace::ready)?;
+        Ok(recording)
+    }
+}
+
+/// The traces of several nodes.
+pub struct Recording {
+    pub traces: Vec<Trace>,
+    pub files: Vec<PathBuf>,
+}
+
+impl Recording {
+    /// Ends the traces, and returns their files.
+    pub fn stop(mut self) -> Result<Vec<PathBuf>> {
+        self.traces.iter_mut().try_for_each(|trace| trace.signal(Signal::SIGINT))?;
+        self.traces
+            .into_iter()
+            .try_for_each(|trace| trace.wait().and_then(Finished::with_verdicts).map(drop))?;
+        Ok(self.files)
+    }
+}
+
+/// Does the work for each item on a thread of its own, and returns the results in order.
+pub(crate) fn in_parallel<T: Send, R: Send, All: FromIterator<R>>(
+    items: impl IntoIterator<Item = T>,
+    work: impl Fn(T) -> Result<R> + Sync,
+) -> Result<All> {
+    let work = &work;
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(move || work(item))).collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect()
+    })
+}

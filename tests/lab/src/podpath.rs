@@ -1,0 +1,162 @@
+//! The program under test, known only by its command line.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::Value;
+
+use crate::Netns;
+use crate::pace::wait_until;
+use crate::scratch::path_of;
+
+const READY: &str = "podpath: tracing";
+
+#[derive(Clone, Debug)]
+pub struct Podpath {
+    program: PathBuf,
+    environment: Vec<(OsString, OsString)>,
+}
+
+/// How a run of podpath ended.
+#[derive(Clone, Debug)]
+pub struct Finished {
+    pub status: ExitStatus,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Finished {
+    /// Fails unless the exit code is one of a run that gave verdicts.
+    pub fn with_verdicts(self) -> Result<Self> {
+        ensure!(
+            matches!(self.status.code(), Some(0 | 1 | 3)),
+            "podpath ended with {}: {}",
+            self.status,
+            self.stderr.trim()
+        );
+        Ok(self)
+    }
+
+    pub fn json(&self) -> Result<Value> {
+        serde_json::from_str(&self.stdout)
+            .with_context(|| format!("podpath printed no JSON: {}", self.stderr.trim()))
+    }
+}
+
+impl Podpath {
+    pub fn new(program: impl Into<PathBuf>) -> Self {
+        Self { program: program.into(), environment: Vec::new() }
+    }
+
+    pub fn env(mut self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {
+        self.environment.push((name.into(), value.into()));
+        self
+    }
+
+    /// Starts `podpath trace` with these arguments, and does not wait for it to be ready.
+    /// It is killed when the `Trace` is dropped, or the calling thread ends.
+    pub fn start_trace(&self, netns: &Netns, args: &[impl AsRef<OsStr>]) -> Result<Trace> {
+        // Files and not pipes, so that it never waits for a reader.
+        let memory = || memfd_create(c"podpath-output", MFdFlags::MFD_CLOEXEC).map(File::from);
+        let (stdout, stderr) = (memory()?, memory()?);
+        let mut command = netns.command(&self.program);
+        command.arg("trace").args(args).envs(self.environment.iter().cloned());
+        command.stdin(Stdio::null()).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
+        let child = command.spawn().with_context(|| format!("cannot start {}", self.program.display()))?;
+        Ok(Trace { child, stdout, stderr })
+    }
+
+    /// Starts `podpath trace`, and returns once its probes are live.
+    pub fn trace(&self, netns: &Netns, args: &[impl AsRef<OsStr>]) -> Result<Trace> {
+        let mut trace = self.start_trace(netns, args)?;
+        trace.ready()?;
+        Ok(trace)
+    }
+
+    /// Runs `podpath report FILES [--objects FILE] ARGS`.
+    pub fn report(&self, files: &[PathBuf], objects: Option<&Path>, args: &[&str]) -> Result<Finished> {
+        let mut command = Command::new(&self.program);
+        command.arg("report").args(files).args(args).envs(self.environment.iter().cloned());
+        if let Some(objects) = objects {
+            command.arg("--objects").arg(objects);
+        }
+        let output = command.output().with_context(|| format!("cannot start {}", self.program.display()))?;
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        Ok(Finished { status: output.status, stdout: text(&output.stdout), stderr: text(&output.stderr) })
+    }
+}
+
+/// A running `podpath trace`.
+pub struct Trace {
+    child: Child,
+    stdout: File,
+    stderr: File,
+}
+
+impl Trace {
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Waits for the line that says that the probes are live.
+    pub fn ready(&mut self) -> Result<()> {
+        wait_until("podpath trace to be ready", || {
+            let ended = self.child.try_wait()?;
+            let said = written(&self.stderr)?;
+            match ended {
+                _ if said.lines().any(|line| line.starts_with(READY)) => Ok(true),
+                Some(status) => {
+                    bail!("podpath trace ended with {status} before it was ready: {}", said.trim())
+                }
+                None => Ok(false),
+            }
+        })
+    }
+
+    /// What it has printed so far.
+    pub fn stdout(&self) -> Result<String> {
+        written(&self.stdout)
+    }
+
+    /// Does nothing once the trace has ended.
+    pub fn signal(&mut self, signal: Signal) -> Result<()> {
+        if self.child.try_wait()?.is_none() {
+            kill(Pid::from_raw(self.child.id().try_into()?), signal)?;
+        }
+        Ok(())
+    }
+
+    /// Ends it as Ctrl-C does.
+    pub fn stop(mut self) -> Result<Finished> {
+        self.signal(Signal::SIGINT)?;
+        self.wait()
+    }
+
+    /// Waits for it to end by itself.
+    pub fn wait(mut self) -> Result<Finished> {
+        wait_until("podpath trace to end", || Ok(self.child.try_wait()?.is_some()))?;
+        Ok(Finished {
+            status: self.child.wait()?,
+            stdout: written(&self.stdout)?,
+            stderr: written(&self.stderr)?,
+        })
+    }
+}
+
+impl Drop for Trace {
+    fn drop(&mut self) {
+        self.child.kill().ok();
+        self.child.wait().ok();
+    }
+}
+
+/// Opens the file anew, for the child shares the position of this descriptor.
+fn written(file: &File) -> Result<String> {
+    Ok(String::from_utf8_lossy(&std::fs::read(path_of(file))?).into_owned())
+}

@@ -1,0 +1,54 @@
+//! The rules that Felix, flannel and kube-proxy would write for a cluster, and their way into a namespace.
+
+mod calico;
+mod flannel;
+mod kube_proxy;
+mod kube_proxy_nft;
+mod ruleset;
+
+use anyhow::Result;
+
+use self::ruleset::Ruleset;
+use crate::wiring::Cni;
+use crate::{Cluster, Dual, Family, Netns, Node, Proxy};
+
+/// One node's rules. Like the real programs it rewrites only what changed, and leaves other rules alone.
+pub struct Dataplane {
+    loaded: Dual<Ruleset>,
+}
+
+impl Default for Dataplane {
+    fn default() -> Self {
+        Self { loaded: Dual { v4: Ruleset::default(), v6: Ruleset::default() } }
+    }
+}
+
+impl Dataplane {
+    /// Brings the rules in `netns` up to date with the cluster.
+    pub fn sync(&mut self, cluster: &Cluster, node: &Node, netns: &Netns) -> Result<()> {
+        for &family in cluster.families() {
+            let wanted = render(cluster, node, family);
+            let loaded = family.pick(&mut self.loaded.v4, &mut self.loaded.v6);
+            wanted.load(loaded, &cluster.backend.iptables(family), netns)?;
+            *loaded = wanted;
+        }
+        Ok(())
+    }
+}
+
+fn render(cluster: &Cluster, node: &Node, family: Family) -> Ruleset {
+    let mut ruleset = Ruleset::default();
+    // Felix keeps its jumps first in the built-in chains, so it writes first.
+    if cluster.wiring.cni != Cni::Flannel {
+        calico::render(cluster, node, family, &mut ruleset);
+    }
+    match cluster.proxy {
+        Proxy::Iptables => kube_proxy::render(cluster, family, &mut ruleset),
+        Proxy::Nftables => kube_proxy_nft::render(cluster, node, family, &mut ruleset),
+        Proxy::None => {}
+    }
+    if cluster.wiring.cni != Cni::Calico {
+        flannel::render(cluster, node, family, &mut ruleset);
+    }
+    ruleset
+}
