@@ -21,9 +21,8 @@ const DEFAULT_LIMIT: u32 = 900;
 /// How timeout(1) says that the limit was reached.
 const TIMED_OUT: i32 = 124;
 
-/// `podpath.disposable` tells the lab that it may change machine-wide settings. Without `norandmaps`,
-/// QEMU translates each program anew every time that it starts.
-const KERNEL_LINE: &str = "console=ttyS0 quiet panic=-1 oops=panic podpath.disposable norandmaps \
+/// Without `norandmaps`, QEMU translates each program anew every time that it starts.
+const KERNEL_LINE: &str = "console=ttyS0 quiet panic=-1 oops=panic norandmaps \
     mitigations=off init_on_alloc=0 rcupdate.rcu_expedited=1 cryptomgr.notests tsc=reliable \
     no_timer_check nowatchdog audit=0 apparmor=0 random.trust_cpu=on";
 
@@ -127,6 +126,8 @@ fn write_job(job: &Path, args: &Args, podpath: &Path, modules: &Path, share: Opt
         ("PATH", env::join_paths(iter::once(programs.clone()).chain(search_path()))?),
         ("PODPATH_BIN", programs.join("podpath").into()),
         ("HOME", "/root".into()),
+        // The guest is thrown away, so the lab may load modules and change machine-wide settings.
+        ("PODPATH_LAB_DISPOSABLE", "1".into()),
     ];
     let inherited = ["CI", "NO_COLOR", "RUST_BACKTRACE", "RUST_LOG"];
     variables.extend(inherited.into_iter().filter_map(|name| Some((name, env::var_os(name)?))));
