@@ -1,5 +1,6 @@
 //! What the tests in `tests/` share.
 
+use std::io::Write;
 use std::path::PathBuf;
 
 /// The binary under test: `PODPATH_BIN`, or else the one that cargo built beside this test.
@@ -12,4 +13,11 @@ pub fn podpath() -> PathBuf {
     let path = profile.join("podpath");
     assert!(path.exists(), "{} is not built: run `cargo xtask test`", path.display());
     path
+}
+
+/// Says that the test cannot run for want of `what`; the caller then returns. In CI it fails instead.
+pub fn skip(what: &str) {
+    assert!(std::env::var_os("CI").is_none(), "this test needs {what}; `cargo xtask test` installs it");
+    // The harness swallows `eprintln!`, and `cargo xtask test` has to see this to count the test as skipped.
+    writeln!(std::io::stderr(), "SKIPPED: needs {what}").expect("a standard error");
 }

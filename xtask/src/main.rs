@@ -2,8 +2,11 @@
 
 mod build;
 mod debian;
+mod deny;
+mod dist;
 mod install;
 mod process;
+mod test;
 mod vm;
 
 use std::process::ExitCode;
@@ -20,12 +23,21 @@ enum Chore {
     Build(build::Args),
     /// Run a command on one of Debian's kernels, under emulation
     Vm(vm::Args),
+    /// Run every test, as root
+    Test(test::Args),
+    /// Write a release to dist/: the static binary, a tarball, an image, an RPM and a krew manifest
+    Dist(dist::Args),
+    /// Check the dependencies' licences and sources
+    Deny,
 }
 
 fn run(chore: Chore) -> Result<ExitCode> {
     match chore {
         Chore::Build(args) => build::run(args),
         Chore::Vm(args) => vm::run(args),
+        Chore::Test(args) => test::run(args),
+        Chore::Dist(args) => dist::run(args),
+        Chore::Deny => deny::run(),
     }
 }
 
