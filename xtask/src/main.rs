@@ -5,6 +5,7 @@ mod debian;
 mod deny;
 mod dist;
 mod install;
+mod probes;
 mod process;
 mod test;
 mod vm;
@@ -21,6 +22,8 @@ use clap::Parser;
 enum Chore {
     /// Build a static podpath and print its path
     Build(build::Args),
+    /// Rebuild the BPF object from tracer-ebpf/ and common/
+    Probes(probes::Args),
     /// Run a command on one of Debian's kernels, under emulation
     Vm(vm::Args),
     /// Run every test, as root
@@ -34,6 +37,7 @@ enum Chore {
 fn run(chore: Chore) -> Result<ExitCode> {
     match chore {
         Chore::Build(args) => build::run(args),
+        Chore::Probes(args) => probes::run(args),
         Chore::Vm(args) => vm::run(args),
         Chore::Test(args) => test::run(args),
         Chore::Dist(args) => dist::run(args),

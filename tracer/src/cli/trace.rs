@@ -1,10 +1,98 @@
 //! `podpath trace`.
 
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
 use super::Exit;
+use crate::capture::{self, Destination, Plan, Selectors, Until};
+use crate::render::Format;
 
+/// Watch this node's packets, and say what becomes of each connection
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// End after this long, as in 30s or 10m
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    duration: Option<Duration>,
 
-pub fn run(_: Args) -> anyhow::Result<Exit> {
-    anyhow::bail!("trace is not written yet")
+    /// End at the first flow that fails
+    #[arg(long)]
+    stop_on_fault: bool,
+
+    /// Also record each netfilter hook and its verdict, where the kernel allows that
+    #[arg(long)]
+    hooks: bool,
+
+    /// This node's name in the report [default: the kubelet's name for it, or the hostname]
+    #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    node_name: Option<String>,
+
+    /// How to print the verdicts
+    #[arg(short, long, value_enum, value_name = "FORMAT", default_value_t)]
+    output: Format,
+
+    /// Write a recording for `podpath report`; with `-`, to standard output in place of the verdicts
+    #[arg(short, long, value_name = "FILE")]
+    write: Option<PathBuf>,
+
+    /// Replace FILE if it exists
+    #[arg(long)]
+    force: bool,
+
+    /// Keep only the flows that were not seen to be delivered
+    #[arg(long)]
+    failures_only: bool,
+
+    /// End when the recording has this size
+    #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = size)]
+    max_size: u64,
+
+    /// At --max-size, give up the recording's oldest part and go on
+    #[arg(long, requires = "write")]
+    ring: bool,
+
+    /// End when standard input closes, so that a trace never outlives whoever started it from afar
+    #[arg(long, hide = true)]
+    until_stdin_closes: bool,
+
+    /// Run this once the probes are live, and end when it exits
+    #[arg(last = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+
+    #[command(flatten)]
+    selectors: Selectors,
+}
+
+fn duration(text: &str) -> Result<Duration, String> {
+    let duration = text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text));
+    duration
+        .ok()
+        .filter(|duration| !duration.is_zero())
+        .ok_or_else(|| "give a time such as 30s, 10m or 2h".into())
+}
+
+fn size(text: &str) -> Result<u64, String> {
+    text.parse().map(|size: bytesize::ByteSize| size.0).map_err(|_| "give a size such as 200M or 1G".into())
+}
+
+pub fn run(args: Args) -> anyhow::Result<Exit> {
+    let Args { force, max_size, ring, .. } = args;
+    let destination = args.write.map(|path| Destination { path, force, max_size, ring });
+    let records_to_stdout = destination.as_ref().is_some_and(Destination::is_stdout);
+    let plan = Plan {
+        selectors: args.selectors,
+        node_name: args.node_name,
+        hooks: args.hooks,
+        until: Until {
+            duration: args.duration,
+            stdin_closes: args.until_stdin_closes,
+            command: args.command,
+            stdout_is_taken: records_to_stdout || args.output != Format::Text,
+        },
+        destination,
+        failures_only: args.failures_only,
+        stop_on_fault: args.stop_on_fault,
+    };
+    capture::trace(plan)?;
+    Ok(if records_to_stdout { Exit::NoFault } else { Exit::of([]) })
 }

@@ -47,8 +47,8 @@ impl<W: Write> Writer<W> {
         self.stream.flush()
     }
 
-    pub fn sink(&self) -> &W {
-        self.stream.get_ref().get_ref()
+    pub fn sink_mut(&mut self) -> &mut W {
+        self.stream.get_mut().get_mut()
     }
 
     pub fn finish(self) -> io::Result<W> {

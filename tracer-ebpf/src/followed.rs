@@ -1,0 +1,62 @@
+//! Flows that match the filter only by another name. NAT hides a flow from the filter wherever its packets
+//! carry no conntrack entry of their own: on receive, and inside a tunnel. So its other tuple is kept here.
+
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::LruHashMap;
+use podpath_common::{Tuple, proto};
+
+use crate::kernel::opaque;
+
+#[map]
+static FOLLOWED: LruHashMap<u64, u8> = LruHashMap::with_max_entries(16 << 10, 0);
+
+const PAIR_BITS: u32 = 15;
+
+/// Marks pairs of addresses that have had a followed flow, so that other traffic pays one load and no look-up.
+#[unsafe(no_mangle)]
+static mut FOLLOWED_PAIRS: [u8; 1 << PAIR_BITS] = [0; 1 << PAIR_BITS];
+
+/// `pair` is the XOR of the two addresses' last words.
+#[inline(always)]
+fn mark(pair: u32) -> *mut u8 {
+    let index = opaque((u64::from(pair) * 0x1e37_79b1) as usize >> (32 - PAIR_BITS));
+    (&raw mut FOLLOWED_PAIRS).cast::<u8>().wrapping_add(index % (1 << PAIR_BITS))
+}
+
+#[inline(always)]
+fn pair(tuple: &Tuple) -> u32 {
+    if tuple.family == Tuple::IPV4 { tuple.src[0] ^ tuple.dst[0] } else { tuple.src[3] ^ tuple.dst[3] }
+}
+
+#[inline(always)]
+pub fn may_have(pair: u32) -> bool {
+    // SAFETY: the index is within the array, and a byte can't be torn.
+    unsafe { mark(pair).read_volatile() != 0 }
+}
+
+/// A packet without ports, such as a later fragment, is known by its addresses alone.
+#[inline(always)]
+pub fn has(tuple: &Tuple, has_ports: bool) -> bool {
+    may_have(pair(tuple)) && knows(if has_ports { tuple.flow_key() } else { tuple.pair_key() })
+}
+
+#[inline(always)]
+fn knows(key: u64) -> bool {
+    FOLLOWED.get_ptr(key).is_some()
+}
+
+#[inline(always)]
+pub fn add(tuple: &Tuple) {
+    let remember = |key| {
+        if !knows(key) {
+            // The flow's next packet tries again.
+            let _ = FOLLOWED.insert(key, 1, 0);
+        }
+    };
+    remember(tuple.flow_key());
+    if tuple.proto != proto::TCP {
+        remember(tuple.pair_key());
+    }
+    // SAFETY: as in `may_have`.
+    unsafe { mark(pair(tuple)).write_volatile(1) }
+}

@@ -1,0 +1,107 @@
+//! The hot path: every packet on the machine comes through here. It rules out plain and tunnelled packets
+//! in a few loads, and leaves whatever is odd to the full walk in `record`.
+
+use podpath_common::{Access, Kind, Tuple, proto};
+
+use crate::followed;
+use crate::kernel::{filter, load, peek, settings};
+use crate::skb::{ETH_IPV4, ETH_IPV6, Skb, Span};
+
+const IPV4: usize = 20;
+const IPV6: usize = 40;
+const UDP: usize = 8;
+const VXLAN_AND_ETHERNET: usize = 8 + 14;
+
+enum Glance {
+    Unrelated,
+    /// It is unrelated itself, but may carry another packet at this offset.
+    Tunnel(usize),
+    Unsure,
+}
+
+#[inline(always)]
+pub fn may_match(skb: Skb, kind: Kind) -> bool {
+    let protocol = skb.protocol();
+    if protocol != ETH_IPV4 && protocol != ETH_IPV6 {
+        return Skb::is_tagged(protocol);
+    }
+    let span = skb.span(kind);
+    match glance(span) {
+        Glance::Unrelated => {}
+        Glance::Unsure => return true,
+        Glance::Tunnel(offset) => {
+            let inner = Span { start: span.start + offset, linear: span.linear - offset as isize };
+            if !matches!(glance(inner), Glance::Unrelated) {
+                return true;
+            }
+        }
+    }
+    kind != Kind::Receive && entry_matches(skb, kind)
+}
+
+#[inline(always)]
+fn glance(span: Span) -> Glance {
+    let filter = filter();
+    if span.linear < (IPV4 + UDP) as isize {
+        return Glance::Unsure;
+    }
+    let [a, b, c] = words(span.start);
+    let (length, protocol, src, dst, pair, transport);
+    // Version 4, no options, and no fragment offset.
+    if a & 0xff1f_0000_0000_00ff == 0x45 {
+        (length, protocol, transport) = (IPV4, (b >> 8) as u8, high(c));
+        (src, dst) = (filter.by_v4(high(b)), filter.by_v4(c as u32));
+        pair = high(b) ^ c as u32;
+    } else if a & 0xf0 == 0x60 && span.linear >= (IPV6 + UDP) as isize {
+        let [d, e, f] = words(span.start + 24);
+        (length, protocol, transport) = (IPV6, (a >> 48) as u8, f as u32);
+        src = filter.by_v6([b as u32, high(b), c as u32, high(c)]);
+        dst = filter.by_v6([d as u32, high(d), e as u32, high(e)]);
+        pair = high(c) ^ high(e);
+    } else {
+        return Glance::Unsure;
+    }
+    let (sport, dport) = (transport as u16, (transport >> 16) as u16);
+    if filter.admits(src, dst, protocol, Some((sport, dport))) || followed::may_have(pair) {
+        return Glance::Unsure;
+    }
+    if protocol == proto::TCP {
+        return Glance::Unrelated;
+    }
+    if protocol == proto::UDP {
+        let inner = length + UDP + VXLAN_AND_ETHERNET;
+        return if filter.is_vxlan(dport) { Glance::Tunnel(inner) } else { Glance::Unrelated };
+    }
+    match (protocol, transport as u8) {
+        (proto::IPIP | proto::IPV6, _) => Glance::Tunnel(length),
+        (proto::ICMP, 0 | 8) | (proto::ICMPV6, 128 | 129) => Glance::Unrelated,
+        _ if proto::is_icmp(protocol) || length == IPV6 && proto::is_extension(protocol) => Glance::Unsure,
+        _ => Glance::Unrelated,
+    }
+}
+
+/// The next 24 bytes of a packet, on a little-endian machine.
+#[inline(always)]
+fn words(address: usize) -> [u64; 3] {
+    if settings().access == Access::Packet {
+        [0, 8, 16].map(|offset| load::<usize>(address + offset) as u64)
+    } else {
+        peek(address)
+    }
+}
+
+#[inline(always)]
+fn high(word: u64) -> u32 {
+    (word >> 32) as u32
+}
+
+/// The NAT bits of the entry's status would be quicker to read, but IPVS sets none.
+#[inline(always)]
+fn entry_matches(skb: Skb, kind: Kind) -> bool {
+    let conntrack = skb.conntrack();
+    let Some(entry) = conntrack.entry() else { return false };
+    let (own, other) = conntrack.tuple_offsets();
+    let matches = |offset| filter().matches(&peek::<Tuple>(entry + offset), true);
+    // A packet that is being sent is past all NAT, so it is the other tuple's reverse, and was just ruled out.
+    matches(own) || kind != Kind::Transmit && matches(other)
+}

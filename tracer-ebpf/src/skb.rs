@@ -1,0 +1,208 @@
+//! What the probes need to know of a socket buffer.
+
+use podpath_common::{ABSENT, Kind, Tuple};
+
+use crate::kernel::{field, layout, opaque, optional_field, peek, peek_field, settings};
+
+pub const ETH_IPV4: u16 = 0x0800_u16.to_be();
+pub const ETH_IPV6: u16 = 0x86dd_u16.to_be();
+const ETH_VLANS: [u16; 2] = [0x8100_u16.to_be(), 0x88a8_u16.to_be()];
+const ETHERNET: usize = 14;
+const VLAN_TAG: usize = 4;
+
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Skb(usize);
+
+/// Where a packet's first IP header is.
+#[derive(Clone, Copy)]
+pub struct Span {
+    pub start: usize,
+    /// Bytes from there to the end of the linear area. The rest is in pages, which a probe can't find.
+    pub linear: isize,
+}
+
+impl Skb {
+    #[inline(always)]
+    pub fn new(address: usize) -> Self {
+        Self(address)
+    }
+
+    #[inline(always)]
+    pub fn protocol(self) -> u16 {
+        field(self.0, layout().skb_protocol)
+    }
+
+    #[inline(always)]
+    pub fn is_tagged(protocol: u16) -> bool {
+        protocol == ETH_VLANS[0] || protocol == ETH_VLANS[1]
+    }
+
+    #[inline(always)]
+    pub fn paged_bytes(self) -> u32 {
+        field(self.0, layout().skb_data_len)
+    }
+
+    /// On receive, `network_header` is not set yet, and `data` is at the IP header.
+    #[inline(always)]
+    pub fn span(self, kind: Kind) -> Span {
+        if kind == Kind::Receive {
+            Span { start: field(self.0, layout().skb_data), linear: self.linear_from_data() }
+        } else {
+            self.span_at(field::<u16>(self.0, layout().skb_network_header).into())
+        }
+    }
+
+    #[inline(always)]
+    fn linear_from_data(self) -> isize {
+        field::<u32>(self.0, layout().skb_len) as isize - self.paged_bytes() as isize
+    }
+
+    #[inline(always)]
+    fn span_at(self, offset: usize) -> Span {
+        let head: usize = field(self.0, layout().skb_head);
+        // Newer verifiers take both for pointers, and allow only their difference to be computed with.
+        let headroom = opaque(field::<usize>(self.0, layout().skb_data) - head);
+        Span { start: head + offset, linear: self.linear_from_data() + headroom as isize - offset as isize }
+    }
+
+    /// The IP header and its version, behind up to two VLAN tags that are still in the packet.
+    #[inline(always)]
+    pub fn ip_span(self, kind: Kind) -> Option<(Span, u8)> {
+        let mut protocol = self.protocol();
+        let mut span = self.span(kind);
+        if Self::is_tagged(protocol) && kind != Kind::Receive {
+            span =
+                self.span_at(usize::from(optional_field::<u16>(self.0, layout().skb_mac_header)) + ETHERNET);
+        }
+        for _ in 0..2 {
+            if Self::is_tagged(protocol) && span.linear >= VLAN_TAG as isize {
+                protocol = peek(span.start + 2);
+                span = Span { start: span.start + VLAN_TAG, linear: span.linear - VLAN_TAG as isize };
+            }
+        }
+        match protocol {
+            ETH_IPV4 => Some((span, 4)),
+            ETH_IPV6 => Some((span, 6)),
+            _ => None,
+        }
+    }
+
+    /// The namespace and the device of a packet that is being received or sent.
+    #[inline(always)]
+    pub fn place(self) -> (u32, u32) {
+        let layout = layout();
+        let device: usize = optional_field(self.0, layout.skb_dev);
+        if device == 0 {
+            return (unscoped(), 0);
+        }
+        let index = optional_field(device, layout.dev_ifindex);
+        if layout.net_inum == ABSENT {
+            return (settings().netns, index);
+        }
+        let net: usize = field(device, layout.dev_net);
+        (if net == 0 { 0 } else { field(net, layout.net_inum) }, index)
+    }
+
+    /// The same for a packet that is being freed. A socket's queues reuse `dev` for other things, and on
+    /// some kernels a plain load through such a value is an oops.
+    #[inline(always)]
+    pub fn last_place(self) -> (u32, u32) {
+        let layout = layout();
+        let device: usize = peek_field(self.0, layout.skb_dev);
+        let owner = if device != 0 { device } else { self.route_device() };
+        // The socket comes last: a pod's ICMP error carries a socket of the machine's own namespace.
+        let net = if owner != 0 {
+            peek_field(owner, layout.dev_net)
+        } else {
+            peek_field(peek_field(self.0, layout.skb_sk), layout.sock_net)
+        };
+        (netns_of(net), peek_field(device, layout.dev_ifindex))
+    }
+
+    #[inline(always)]
+    pub fn device_index(self) -> u32 {
+        peek_field(peek_field(self.0, layout().skb_dev), layout().dev_ifindex)
+    }
+
+    #[inline(always)]
+    fn route_device(self) -> usize {
+        const NO_REFERENCE: usize = 1;
+        peek_field(optional_field::<usize>(self.0, layout().skb_dst) & !NO_REFERENCE, layout().dst_dev)
+    }
+
+    #[inline(always)]
+    pub fn route_device_index(self) -> u32 {
+        peek_field(self.route_device(), layout().dev_ifindex)
+    }
+
+    #[inline(always)]
+    pub fn input_device_index(self) -> u32 {
+        optional_field(self.0, layout().skb_iif)
+    }
+
+    #[inline(always)]
+    pub fn mark(self) -> u32 {
+        optional_field(self.0, layout().skb_mark)
+    }
+
+    #[inline(always)]
+    pub fn gso_size(self) -> u16 {
+        let layout = layout();
+        if layout.shared_gso_size == ABSENT {
+            return 0;
+        }
+        let end = field::<u32>(self.0, layout.skb_end) as usize;
+        peek(field::<usize>(self.0, layout.skb_head) + end + layout.shared_gso_size as usize)
+    }
+
+    #[inline(always)]
+    pub fn conntrack(self) -> Conntrack {
+        Conntrack(optional_field(self.0, layout().skb_nfct))
+    }
+}
+
+#[inline(always)]
+pub fn netns_of(net: usize) -> u32 {
+    if net == 0 {
+        unscoped()
+    } else if layout().net_inum == ABSENT {
+        settings().netns
+    } else {
+        peek_field(net, layout().net_inum)
+    }
+}
+
+/// Where namespaces can't be told apart, every packet counts as the node's own.
+#[inline(always)]
+fn unscoped() -> u32 {
+    if layout().net_inum == ABSENT { settings().netns } else { 0 }
+}
+
+/// `skb->_nfct`: an entry's address, with the packet's state in the low bits.
+#[derive(Clone, Copy)]
+pub struct Conntrack(usize);
+
+impl Conntrack {
+    const INFO: usize = 7;
+    const FIRST_REPLY_STATE: u8 = 3;
+
+    #[inline(always)]
+    pub fn info(self) -> u8 {
+        (self.0 & Self::INFO) as u8
+    }
+
+    #[inline(always)]
+    pub fn entry(self) -> Option<usize> {
+        Some(self.0 & !Self::INFO).filter(|&entry| entry != 0)
+    }
+
+    /// Where the entry keeps the tuple that this packet had before any NAT, and where the other one.
+    #[inline(always)]
+    pub fn tuple_offsets(self) -> (usize, usize) {
+        let (original, reply) = (layout().ct_original as usize, layout().ct_reply as usize);
+        if self.info() < Self::FIRST_REPLY_STATE { (original, reply) } else { (reply, original) }
+    }
+}
+
+const _: () = assert!(size_of::<Tuple>() == 40);

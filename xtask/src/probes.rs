@@ -1,0 +1,147 @@
+//! `cargo xtask probes`: builds the BPF object. It is committed, with a digest of what it was built from, so
+//! that podpath itself builds on stable Rust without LLVM.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use sha2::{Digest, Sha256};
+
+use crate::build::{root, target};
+use crate::install::{self, Package};
+use crate::process::{Run, search_path, which};
+
+const OBJECT: &str = "tracer/src/capture/probes/probes.bpf.o";
+const DIGEST: &str = "tracer/src/capture/probes/probes.sha256";
+const SOURCES: [&str; 4] =
+    ["common/src", "tracer-ebpf/src", "tracer-ebpf/Cargo.toml", "tracer-ebpf/Cargo.lock"];
+const TARGET: &str = "bpfel-unknown-none";
+const LINKER: &str = "bpf-linker@0.13.0";
+
+/// bpf-linker reads rustc's bitcode, so it needs rustc's own version of LLVM.
+const LLVM: &str = "22";
+const LLVM_PACKAGES: &[Package] = &[
+    Package::new("llvm-config-22", "llvm-22-dev", "llvm22-devel"),
+    Package::new("/usr/lib/llvm-22/lib/libPolly.a", "libpolly-22-dev", "llvm22-polly-devel"),
+];
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Check the probes' format and lints instead
+    #[arg(long)]
+    lint: bool,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    if args.lint { lint() } else { build() }?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Rebuilds the committed object and its digest, and installs what that takes.
+pub fn build() -> Result<()> {
+    let mut linker = std::ffi::OsString::from("-Clinker=");
+    linker.push(bpf_linker()?);
+    cargo("rustc")?.args(["--bin", "probes", "--"]).arg(linker).run()?;
+    let object = fs::read(target().join("probes").join(TARGET).join("release/probes"))?;
+    for path in [root().to_owned(), cargo_home()?] {
+        let path = path.to_string_lossy();
+        let is_named = object.windows(path.len()).any(|bytes| bytes == path.as_bytes());
+        ensure!(!is_named, "the object names {path}; does a probe have a way to panic?");
+    }
+    // An unchanged file keeps its time, so that podpath is not built again.
+    if fs::read(root().join(OBJECT)).ok().as_ref() != Some(&object) {
+        fs::write(root().join(OBJECT), &object)?;
+    }
+    fs::write(root().join(DIGEST), digest()?)?;
+    eprintln!("xtask: built {OBJECT}");
+    Ok(())
+}
+
+/// `cargo fmt --check` and clippy, for the workspace that the probes have to themselves.
+pub fn lint() -> Result<()> {
+    Command::new("cargo").current_dir(root().join("tracer-ebpf")).args(["fmt", "--check"]).run()?;
+    cargo("clippy")?.args(["--", "-D", "warnings"]).run()
+}
+
+fn cargo(subcommand: &str) -> Result<Command> {
+    let mut cargo = Command::new("cargo");
+    cargo.current_dir(root().join("tracer-ebpf")).arg(subcommand);
+    cargo.args(["--release", "--locked", "--target", TARGET, "-Zbuild-std=core"]);
+    cargo.arg("--target-dir").arg(target().join("probes"));
+    // There is no prebuilt `core` for BPF, and building it is not stable.
+    cargo.env("RUSTC_BOOTSTRAP", "1").env("__CARGO_TESTS_ONLY_SRC_ROOT", rust_src()?);
+    // aya-ebpf wants to know an architecture, for `pt_regs`. The probes get that layout from BTF instead.
+    cargo.env("CARGO_ENCODED_RUSTFLAGS", "--cfg=bpf_target_arch=\"x86_64\"\x1f-Zlocation-detail=none");
+    Ok(cargo)
+}
+
+/// The standard library's source: rustup's, or else conda-forge's, outside the toolchain.
+fn rust_src() -> Result<PathBuf> {
+    const LIBRARY: &str = "lib/rustlib/src/rust/library";
+    let own = Path::new(&Command::new("rustc").args(["--print", "sysroot"]).read()?).join(LIBRARY);
+    if own.exists() {
+        return Ok(own);
+    }
+    let version = Command::new("rustc").arg("--version").read()?;
+    let version = version.split(' ').nth(1).context("rustc names no version")?;
+    if which("micromamba").is_some() {
+        return Ok(install::conda("rust-src", &["--no-deps", &format!("rust-src={version}")])?.join(LIBRARY));
+    }
+    eprintln!("xtask: installing with rustup: rust-src");
+    Command::new("rustup").args(["component", "add", "rust-src"]).run()?;
+    Ok(own)
+}
+
+fn bpf_linker() -> Result<PathBuf> {
+    if let Some(installed) = which("bpf-linker") {
+        return Ok(installed);
+    }
+    install::system(LLVM_PACKAGES)?;
+    let prefix = install::cached("bpf-linker", &format!("{LINKER} llvm-{LLVM}"), |prefix| {
+        eprintln!("xtask: installing with cargo into {}: {LINKER}", prefix.display());
+        let llvm = Command::new(format!("llvm-config-{LLVM}")).arg("--bindir").read()?;
+        Command::new("cargo")
+            .args(["install", LINKER, "--no-default-features", "--features", &format!("llvm-{LLVM}")])
+            .arg("--root")
+            .arg(prefix)
+            .env("PATH", env::join_paths([PathBuf::from(llvm)].into_iter().chain(search_path()))?)
+            // LLVM does the work, so the linker's own code need not be fast.
+            .envs([("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0"), ("CARGO_PROFILE_RELEASE_LTO", "off")])
+            .run()
+    })?;
+    Ok(prefix.join("bin/bpf-linker"))
+}
+
+fn cargo_home() -> Result<PathBuf> {
+    let home = env::var_os("CARGO_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cargo")));
+    home.context("cargo has no home; set CARGO_HOME")
+}
+
+/// Of the object and of each source, as `sha256sum` prints them.
+fn digest() -> Result<String> {
+    let mut files = vec![PathBuf::from(OBJECT)];
+    for source in SOURCES.map(Path::new) {
+        match fs::read_dir(root().join(source)) {
+            Ok(folder) => files.extend(folder.flatten().map(|entry| source.join(entry.file_name()))),
+            Err(_) => files.push(source.to_owned()),
+        }
+    }
+    files.sort();
+    let line = |file: &PathBuf| {
+        let bytes = fs::read(root().join(file)).with_context(|| format!("cannot read {}", file.display()))?;
+        Ok(format!("{}  {}\n", hex::encode(Sha256::digest(bytes)), file.display()))
+    };
+    files.iter().map(line).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_committed_object_was_built_from_these_sources() {
+        let committed = fs::read_to_string(root().join(DIGEST)).unwrap();
+        assert_eq!(committed, digest().unwrap(), "the BPF object is stale: run `cargo xtask probes`");
+    }
+}
