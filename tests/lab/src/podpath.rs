@@ -20,6 +20,8 @@ const READY: &str = "podpath: tracing";
 #[derive(Clone, Debug)]
 pub struct Podpath {
     program: PathBuf,
+    /// What comes before podpath's own arguments, where `program` only launches it.
+    leading: Vec<OsString>,
     environment: Vec<(OsString, OsString)>,
 }
 
@@ -51,7 +53,29 @@ impl Finished {
 
 impl Podpath {
     pub fn new(program: impl Into<PathBuf>) -> Self {
-        Self { program: program.into(), environment: Vec::new() }
+        Self { program: program.into(), leading: Vec::new(), environment: Vec::new() }
+    }
+
+    /// Has it started by a program such as `setpriv`, which must become podpath and not fork it.
+    pub fn through(self, launcher: impl Into<PathBuf>, args: &[impl AsRef<OsStr>]) -> Self {
+        let args = args.iter().map(|arg| arg.as_ref().to_owned());
+        let leading = args.chain([self.program.into()]).chain(self.leading).collect();
+        Self { program: launcher.into(), leading, ..self }
+    }
+
+    /// A command that lacks only podpath's arguments.
+    pub fn command(&self, netns: Option<&Netns>) -> Command {
+        let mut command = netns.map_or_else(|| Command::new(&self.program), |it| it.command(&self.program));
+        command.args(&self.leading).envs(self.environment.iter().cloned());
+        command
+    }
+
+    /// Runs any subcommand to its end.
+    pub fn run(&self, netns: Option<&Netns>, args: &[impl AsRef<OsStr>]) -> Result<Finished> {
+        let output = self.command(netns).args(args).output();
+        let output = output.with_context(|| format!("cannot start {}", self.program.display()))?;
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        Ok(Finished { status: output.status, stdout: text(&output.stdout), stderr: text(&output.stderr) })
     }
 
     pub fn env(mut self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {
@@ -65,8 +89,8 @@ impl Podpath {
         // Files and not pipes, so that it never waits for a reader.
         let memory = || memfd_create(c"podpath-output", MFdFlags::MFD_CLOEXEC).map(File::from);
         let (stdout, stderr) = (memory()?, memory()?);
-        let mut command = netns.command(&self.program);
-        command.arg("trace").args(args).envs(self.environment.iter().cloned());
+        let mut command = self.command(Some(netns));
+        command.arg("trace").args(args);
         command.stdin(Stdio::null()).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
         let child = command.spawn().with_context(|| format!("cannot start {}", self.program.display()))?;
         Ok(Trace { child, stdout, stderr })
@@ -81,14 +105,10 @@ impl Podpath {
 
     /// Runs `podpath report FILES [--objects FILE] ARGS`.
     pub fn report(&self, files: &[PathBuf], objects: Option<&Path>, args: &[&str]) -> Result<Finished> {
-        let mut command = Command::new(&self.program);
-        command.arg("report").args(files).args(args).envs(self.environment.iter().cloned());
-        if let Some(objects) = objects {
-            command.arg("--objects").arg(objects);
-        }
-        let output = command.output().with_context(|| format!("cannot start {}", self.program.display()))?;
-        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        Ok(Finished { status: output.status, stdout: text(&output.stdout), stderr: text(&output.stderr) })
+        let mut words = vec![OsStr::new("report")];
+        words.extend(files.iter().map(|file| file.as_os_str()).chain(args.iter().map(OsStr::new)));
+        words.extend(objects.into_iter().flat_map(|objects| ["--objects".as_ref(), objects.as_os_str()]));
+        self.run(None, &words)
     }
 }
 
