@@ -10,5 +10,6 @@ mod diagnose;
 mod netfilter;
 mod path;
 mod policy;
+mod prose;
 mod recording;
 mod render;

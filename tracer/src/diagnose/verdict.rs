@@ -1,8 +1,12 @@
 //! What podpath concludes about a flow. These types serialise as the JSON that scripts read.
 
+use std::sync::Arc;
+
 use serde::Serialize;
 
+use crate::netfilter::{Ending, RuleRef, Step};
 use crate::path::Direction;
+use crate::policy::Admit;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Verdict {
@@ -29,8 +33,20 @@ pub struct Verdict {
     pub fix_node: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kernel: Option<KernelWords>,
+    /// The rule or chain policy that discarded the packet.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rule: Option<RuleRef>,
+    /// Every rule that matched on the way to `rule`, that one last. Like flows share them.
+    #[serde(skip)]
+    pub steps: Arc<[Step]>,
+    /// Where no one rule can be named: those that may have done it.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub candidates: Vec<Ending>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub policies: Vec<String>,
+    /// What `-o fix` makes of a NetworkPolicy's denial.
+    #[serde(skip)]
+    pub admit: Option<Admit>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]

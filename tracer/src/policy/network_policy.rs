@@ -8,6 +8,11 @@ use serde::Deserialize;
 
 use super::objects::{Name, Pod, Protocol};
 use super::selector::Selector;
+use crate::prose::list;
+use crate::recording::Tuple;
+
+/// How many of a rule's peers, and of its ports, a sentence names.
+const MOST_NAMED: usize = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
 pub enum Side {
@@ -16,10 +21,15 @@ pub enum Side {
 }
 
 impl Side {
-    pub fn opposite(self) -> Self {
+    /// The address of the pod whose policies these are.
+    pub fn own_address(self, packet: Tuple) -> IpAddr {
+        self.remote_address(packet.reversed())
+    }
+
+    pub fn remote_address(self, packet: Tuple) -> IpAddr {
         match self {
-            Self::Ingress => Self::Egress,
-            Self::Egress => Self::Ingress,
+            Self::Ingress => packet.src,
+            Self::Egress => packet.dst,
         }
     }
 
@@ -81,12 +91,6 @@ pub struct IpBlock {
     pub except: Vec<IpNet>,
 }
 
-impl IpBlock {
-    pub fn contains(&self, address: IpAddr) -> bool {
-        self.cidr.contains(&address) && !self.except.iter().any(|except| except.contains(&address))
-    }
-}
-
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Port {
@@ -127,6 +131,47 @@ impl NetworkPolicy {
         match side {
             Side::Ingress => &self.spec.ingress,
             Side::Egress => &self.spec.egress,
+        }
+    }
+}
+
+/// Whom and what the rule admits, as in `pods with app=web in its namespace on TCP 80`.
+pub fn describe(rule: &Rule) -> String {
+    let peers: Vec<_> = rule.peers.iter().map(Peer::to_string).collect();
+    let ports: Vec<_> = rule.ports.iter().map(Port::to_string).collect();
+    match (list(&peers, MOST_NAMED), list(&ports, MOST_NAMED)) {
+        (peers, ports) if ports.is_empty() => peers,
+        (peers, ports) if peers.is_empty() => ports,
+        (peers, ports) => format!("{peers} on {ports}"),
+    }
+}
+
+impl fmt::Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(IpBlock { cidr, except }) = &self.ip_block {
+            let except: Vec<_> = except.iter().map(IpNet::to_string).collect();
+            let but = if except.is_empty() { "" } else { " except " };
+            return write!(f, "{cidr}{but}{}", list(&except, MOST_NAMED));
+        }
+        f.write_str("pods")?;
+        if let Some(selector) = self.pod_selector.as_ref().filter(|selector| !selector.is_empty()) {
+            write!(f, " with {selector}")?;
+        }
+        match &self.namespace_selector {
+            None => f.write_str(" of its namespace"),
+            Some(selector) if selector.is_empty() => f.write_str(" of any namespace"),
+            Some(selector) => write!(f, " of namespaces with {selector}"),
+        }
+    }
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.port, self.end_port) {
+            (None, _) => write!(f, "any {} port", self.protocol),
+            (Some(PortName::Name(name)), _) => write!(f, "the {} port named {name}", self.protocol),
+            (Some(PortName::Number(first)), Some(last)) => write!(f, "{} {first}-{last}", self.protocol),
+            (Some(PortName::Number(port)), None) => write!(f, "{} {port}", self.protocol),
         }
     }
 }

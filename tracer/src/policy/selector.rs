@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(from = "BTreeMap<String, Scalar>")]
 pub struct Labels(pub BTreeMap<String, String>);
 
@@ -19,6 +19,10 @@ impl From<BTreeMap<String, Scalar>> for Labels {
 impl Labels {
     pub fn get(&self, key: &str) -> Option<&str> {
         self.0.get(key).map(String::as_str)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     pub fn includes(&self, wanted: &Self) -> bool {
@@ -34,7 +38,7 @@ impl fmt::Display for Labels {
 }
 
 /// A string, or a number or a boolean that lost its quotes in an editor.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 struct Scalar(String);
 
 impl<'de> Deserialize<'de> for Scalar {
@@ -46,22 +50,24 @@ impl<'de> Deserialize<'de> for Scalar {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Selector {
+    #[serde(skip_serializing_if = "Labels::is_empty")]
     match_labels: Labels,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     match_expressions: Vec<Requirement>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 struct Requirement {
     key: String,
     operator: Operator,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     values: Vec<Scalar>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 enum Operator {
     In,
     NotIn,
@@ -83,6 +89,37 @@ impl Requirement {
 }
 
 impl Selector {
+    pub fn of(labels: Labels) -> Self {
+        Self { match_labels: labels, match_expressions: Vec::new() }
+    }
+
+    /// Narrows it to what lacks this label.
+    pub fn without(&mut self, key: &str) {
+        let absent =
+            Requirement { key: key.to_owned(), operator: Operator::DoesNotExist, values: Vec::new() };
+        self.match_expressions.push(absent);
+    }
+
+    /// What both select. Some object must match both, so that an expression on a fixed label is known to hold.
+    pub fn and(&self, other: &Self) -> Self {
+        let mut both = self.clone();
+        both.match_labels.0.extend(other.match_labels.0.clone());
+        let undecided = |it: &&Requirement| both.match_labels.get(&it.key).is_none();
+        let added = other
+            .match_expressions
+            .iter()
+            .filter(undecided)
+            .filter(|it| !self.match_expressions.contains(it));
+        let added: Vec<_> = added.cloned().collect();
+        both.match_expressions.extend(added);
+        both
+    }
+
+    /// The value that it asks of this label.
+    pub fn label(&self, key: &str) -> Option<&str> {
+        self.match_labels.get(key)
+    }
+
     /// An empty selector picks everything.
     pub fn is_empty(&self) -> bool {
         self.keys().next().is_none()

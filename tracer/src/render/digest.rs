@@ -26,6 +26,8 @@ struct FateKey {
     cause: Option<Cause>,
     node: Option<String>,
     direction: Option<Direction>,
+    /// The policies, or else the firewall's rule. Calico's own drop is another rule for each pod.
+    culprits: Vec<String>,
     /// A delivered flow with something to say is shown apart from the plain ones.
     remarked: bool,
 }
@@ -53,6 +55,10 @@ impl KindKey {
                 cause: verdict.cause,
                 node: verdict.node.clone(),
                 direction: verdict.direction,
+                culprits: match verdict.cause {
+                    Some(Cause::Firewall) => verdict.rule.iter().map(ToString::to_string).collect(),
+                    _ => verdict.policies.clone(),
+                },
                 remarked: verdict.outcome == Outcome::Delivered && !verdict.why.is_empty(),
             },
         }

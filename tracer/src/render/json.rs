@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use super::terminal::is_hazard;
 use crate::diagnose::{FlowReport, Report};
+use crate::netfilter::Step;
 
 /// Writes one indented value.
 pub fn json(value: &impl Serialize, mut out: impl Write) -> io::Result<()> {
@@ -20,13 +21,26 @@ pub(super) struct Flows {
     begun: bool,
 }
 
+/// The steps are several times the size of all the rest, so only `--verbose` gives them.
+#[derive(Serialize)]
+struct WithSteps<'a> {
+    #[serde(flatten)]
+    flow: &'a FlowReport,
+    steps: &'a [Step],
+}
+
 const OPENING: &str = "{\"schema\":1,\"flows\":[";
 
 impl Flows {
-    pub fn add(&mut self, flow: &FlowReport, out: &mut impl Write) -> io::Result<()> {
+    pub fn add(&mut self, flow: &FlowReport, verbose: bool, out: &mut impl Write) -> io::Result<()> {
         writeln!(out, "{}", if self.begun { "," } else { OPENING })?;
         self.begun = true;
-        write_escaped(&serde_json::to_string(flow)?, out)
+        let steps = &flow.verdict.steps;
+        let json = match verbose && !steps.is_empty() {
+            true => serde_json::to_string(&WithSteps { flow, steps }),
+            false => serde_json::to_string(flow),
+        };
+        write_escaped(&json?, out)
     }
 
     /// Writes all of the report but its flows.

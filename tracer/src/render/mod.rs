@@ -3,7 +3,10 @@
 
 mod common_ground;
 mod digest;
+mod fix;
+mod html;
 mod json;
+mod junit;
 mod page;
 mod stream;
 mod terminal;
@@ -15,8 +18,9 @@ use std::path::PathBuf;
 
 pub use json::json;
 pub use page::{Page, Tone};
-pub use stream::Stream;
+pub use stream::{Stream, Written};
 pub use terminal::{Terminal, clean, error, stdout, warn};
+pub use text::rules;
 
 use crate::diagnose::Report;
 
@@ -70,6 +74,11 @@ pub struct Options {
 }
 
 /// Writes a whole report.
-pub fn report(format: Format, report: &Report, options: &Options, out: impl Write) -> anyhow::Result<()> {
+pub fn report(
+    format: Format,
+    report: &Report,
+    options: &Options,
+    out: impl Write,
+) -> anyhow::Result<Written> {
     Stream::for_whole_report(format, options.clone(), out)?.end(report)
 }

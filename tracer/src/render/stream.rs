@@ -5,7 +5,8 @@ use std::io::Write;
 use anyhow::{Context, bail};
 
 use super::digest::Digest;
-use super::{Format, Options, Page, json, text};
+use super::fix::Fixes;
+use super::{Format, Options, Page, html, json, junit, text};
 use crate::diagnose::{FlowReport, Report};
 
 /// Kinds of flow that a live trace tells apart. A port scan makes a kind of every port.
@@ -25,6 +26,16 @@ pub struct Stream<W: Write> {
 enum Sink {
     Text(Digest, text::Ticker),
     Json(json::Flows),
+    Html(Digest, Fixes),
+    Junit(Digest),
+    Fix(Fixes),
+}
+
+/// What the exit code depends on, besides the verdicts.
+#[derive(Clone, Copy, Debug)]
+pub struct Written {
+    /// `-o fix` had a NetworkPolicy to write.
+    pub fix: bool,
 }
 
 impl<W: Write> Stream<W> {
@@ -40,7 +51,10 @@ impl<W: Write> Stream<W> {
         let sink = match format {
             Format::Text => Sink::Text(Digest::new(kinds), text::Ticker::default()),
             Format::Json => Sink::Json(json::Flows::default()),
-            _ => bail!("this format is not written yet"),
+            Format::Html => Sink::Html(Digest::new(kinds), Fixes::default()),
+            Format::Junit => Sink::Junit(Digest::new(kinds)),
+            Format::Fix => Sink::Fix(Fixes::default()),
+            Format::Pcapng => bail!("this format is not written yet"),
         };
         Ok(Self { out, options, sink })
     }
@@ -56,27 +70,45 @@ impl<W: Write> Stream<W> {
     }
 
     /// Ends the output. `report` holds the flows that were not final before.
-    pub fn finish(self, report: Report) -> anyhow::Result<()> {
+    pub fn finish(self, report: Report) -> anyhow::Result<Written> {
         self.end(&report)
     }
 
-    pub(super) fn end(mut self, report: &Report) -> anyhow::Result<()> {
+    pub(super) fn end(mut self, report: &Report) -> anyhow::Result<Written> {
         report.flows.iter().try_for_each(|flow| self.add(flow))?;
         let Self { mut out, options, sink } = self;
+        let mut fix = false;
         let written = match sink {
             Sink::Text(digest, ticker) => {
                 let mut page = Page::new(&mut out, options.terminal);
                 ticker.end(&mut page).and_then(|()| text::write(&digest, report, &options, &mut page))
             }
             Sink::Json(flows) => flows.end(report, &mut out),
+            Sink::Html(digest, fixes) => {
+                html::write(&digest, report, &fixes.manifests(options.fix_scope)?, &mut out)
+            }
+            Sink::Junit(digest) => junit::write(&digest, report, &mut out),
+            Sink::Fix(fixes) => {
+                let manifests = fixes.conclude(options.fix_scope)?;
+                fix = !manifests.is_empty();
+                out.write_all(manifests.as_bytes())
+            }
         };
-        written.and_then(|()| out.flush()).context(CANNOT_WRITE)
+        written.and_then(|()| out.flush()).context(CANNOT_WRITE)?;
+        Ok(Written { fix })
     }
 
     fn add(&mut self, flow: &FlowReport) -> anyhow::Result<()> {
         match &mut self.sink {
-            Sink::Text(digest, _) => digest.add(flow),
-            Sink::Json(flows) => flows.add(flow, &mut self.out).context(CANNOT_WRITE)?,
+            Sink::Text(digest, _) | Sink::Junit(digest) => digest.add(flow),
+            Sink::Json(flows) => {
+                flows.add(flow, self.options.verbose, &mut self.out).context(CANNOT_WRITE)?
+            }
+            Sink::Html(digest, fixes) => {
+                digest.add(flow);
+                fixes.add(flow);
+            }
+            Sink::Fix(fixes) => fixes.add(flow),
         }
         Ok(())
     }

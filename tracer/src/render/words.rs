@@ -9,7 +9,9 @@ use crate::diagnose::{
     Cause, Evidence, FlowReport, HopEvent, HopReport, HopTunnel, KernelWords, NodeReport, Outcome, Party,
     Verdict,
 };
+use crate::netfilter::{Action, Backend, RuleRef, Step};
 use crate::path::Direction;
+use crate::prose::{counted, list, number};
 
 pub fn mark(outcome: Outcome) -> &'static str {
     match outcome {
@@ -30,12 +32,19 @@ pub fn outcome(outcome: Outcome) -> &'static str {
     }
 }
 
-pub fn evidence(evidence: Evidence) -> &'static str {
+fn evidence(evidence: Evidence) -> &'static str {
     match evidence {
         Evidence::Observed => "observed in the kernel",
         Evidence::Replayed => "replayed from the node's rules",
         Evidence::Inferred => "inferred",
     }
+}
+
+/// What the verdict rests on, and when it was.
+pub fn basis(verdict: &Verdict, first: Timestamp, last: Timestamp, verbose: bool) -> String {
+    let said = verdict.kernel.as_ref().filter(|_| verbose || verdict.cause == Some(Cause::Other));
+    let said = said.map(|said| format!(" ({})", kernel(said))).unwrap_or_default();
+    format!("{}{said}, {}", evidence(verdict.evidence), period(first, last))
 }
 
 /// As in `dropped on server-1 by NetworkPolicy`.
@@ -56,7 +65,7 @@ pub fn fate(verdict: &Verdict) -> String {
     words + verdict.cause.map_or("", cause)
 }
 
-fn cause(cause: Cause) -> &'static str {
+pub fn cause(cause: Cause) -> &'static str {
     match cause {
         Cause::NetworkPolicy => " by NetworkPolicy",
         Cause::Firewall => " by a firewall rule",
@@ -120,7 +129,7 @@ pub fn way(flow: &FlowReport) -> String {
     format!("{} → {}{onward}", client(flow), target(flow))
 }
 
-fn endpoint(address: IpAddr, port: Option<u16>) -> String {
+pub fn endpoint(address: IpAddr, port: Option<u16>) -> String {
     port.map_or_else(|| address.to_string(), |port| SocketAddr::new(address, port).to_string())
 }
 
@@ -128,17 +137,6 @@ fn endpoint(address: IpAddr, port: Option<u16>) -> String {
 pub fn share(flow: &FlowReport, count: u64, of: u64) -> String {
     let all = counted(of.max(count), if flow.proto == "tcp" { "connection" } else { "flow" });
     if count < of { format!("{} of {all}", number(count)) } else { all }
-}
-
-pub fn counted(count: u64, noun: &str) -> String {
-    format!("{} {noun}{}", number(count), if count == 1 { "" } else { "s" })
-}
-
-pub fn number(number: u64) -> String {
-    match number {
-        0..1000 => number.to_string(),
-        _ => format!("{},{:03}", self::number(number / 1000), number % 1000),
-    }
 }
 
 pub fn clock(time: Timestamp) -> String {
@@ -184,18 +182,6 @@ pub fn tunnel(tunnel: &HopTunnel) -> String {
     format!("{}{vni}, {} → {}", tunnel.kind.to_uppercase(), tunnel.src, endpoint(tunnel.dst, tunnel.port))
 }
 
-/// As in `a, b, c and 7 more`.
-pub fn list<T: AsRef<str>>(items: &[T], at_most: usize) -> String {
-    let mut shown: Vec<_> = items.iter().take(at_most).map(|item| item.as_ref().to_owned()).collect();
-    if items.len() > at_most {
-        shown.push(format!("{} more", items.len() - at_most));
-    }
-    match shown.split_last() {
-        Some((last, rest)) if !rest.is_empty() => format!("{} and {last}", rest.join(", ")),
-        _ => shown.concat(),
-    }
-}
-
 /// A phrase as a sentence. Its first word may be a name, so its case is left alone.
 pub fn sentence(text: &str) -> String {
     if text.ends_with(['.', '?', ':']) { text.to_owned() } else { format!("{text}.") }
@@ -238,11 +224,67 @@ pub fn recorded(nodes: &[NodeReport]) -> String {
 }
 
 /// As in `NETFILTER_DROP in nf_hook_slow`.
-pub fn kernel(words: &KernelWords) -> String {
+fn kernel(words: &KernelWords) -> String {
     let parts: Vec<_> = [words.reason.as_deref(), words.function.as_deref()].into_iter().flatten().collect();
     parts.join(" in ")
 }
 
 pub fn is_drop(hop: &HopReport) -> bool {
     matches!(hop.event, HopEvent::Drop | HopEvent::HookDrop)
+}
+
+/// As in `iptables-nft filter FORWARD, rule 3 (its counter rose by 3)`.
+pub fn rule(rule: &RuleRef) -> String {
+    match rule.counter_delta {
+        Some(delta @ 1..) => format!("{rule} (its counter rose by {})", number(delta)),
+        _ => rule.to_string(),
+    }
+}
+
+/// A rule that may have decided, and when it would.
+pub fn candidate(candidate: &RuleRef, reasons: &[String]) -> String {
+    let condition = if reasons.is_empty() { String::new() } else { format!(", if {}", list(reasons, 3)) };
+    format!("{}{condition}", rule(candidate))
+}
+
+/// The chains from the base chain to that of the last step.
+pub fn chains(steps: &[Step]) -> Vec<&str> {
+    let mut chains: Vec<_> = Step::enclosing(steps).map(|step| step.rule.chain.as_str()).collect();
+    chains.reverse();
+    chains
+}
+
+/// The steps in runs of one hook and table, each with a title such as `FORWARD: iptables-nft filter`.
+pub fn passages(steps: &[Step]) -> impl Iterator<Item = (String, &[Step])> {
+    let title = |Step { rule, .. }: &Step| {
+        let hook = rule.hook.map(|hook| format!("{hook}: ")).unwrap_or_default();
+        let family =
+            if rule.backend == Backend::Nftables { format!(" {}", rule.family) } else { String::new() };
+        format!("{hook}{}{family} {}", rule.backend, rule.table)
+    };
+    steps.chunk_by(move |a, b| title(a) == title(b)).filter_map(move |run| Some((title(run.first()?), run)))
+}
+
+/// As in `cali-FORWARD 4`, or `FORWARD policy`.
+pub fn step_place(step: &Step) -> String {
+    format!(
+        "{} {}",
+        step.rule.chain,
+        step.rule.index.map_or_else(|| "policy".to_owned(), |it| it.to_string())
+    )
+}
+
+/// The rule's text without its chain, and what it did where the text leaves that open.
+pub fn step_text(step: &Step) -> String {
+    let text = &step.rule.text;
+    let text = text.strip_prefix(&format!("-A {} ", step.rule.chain)).unwrap_or(text);
+    let effect = match &step.action {
+        Action::Dnat(Some(to)) => Some(format!("now to {to}")),
+        Action::Snat(Some(from)) => Some(format!("now from {from}")),
+        Action::Unknown => Some("not understood".to_owned()),
+        _ => step.element.as_ref().map(|element| format!("by the element {element}")),
+    };
+    let remarks: Vec<_> =
+        effect.into_iter().chain(step.assumed.then(|| "if it matches".to_owned())).collect();
+    if remarks.is_empty() { text.to_owned() } else { format!("{text} ({})", remarks.join("; ")) }
 }

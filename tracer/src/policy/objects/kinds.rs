@@ -111,6 +111,8 @@ pub struct Pod {
     pub(in crate::policy) host_network: bool,
     pub(in crate::policy) ready: bool,
     pub(in crate::policy) ports: Vec<ContainerPort>,
+    /// The kind and name of its controller. Pods of one controller are replicas of each other.
+    pub(in crate::policy) controller: Option<String>,
     pub(super) host_addresses: Vec<IpAddr>,
     pub(super) finished: bool,
     pub(super) terminating: bool,
@@ -233,6 +235,11 @@ fn pod(name: Name, manifest: &Value) -> Result<Pod, serde_json::Error> {
         host_network: field(manifest, "/spec/hostNetwork")?,
         ready: ready.is_none_or(|condition| text(condition, "/status") == Some("True")),
         ports: ports.collect::<Result<_, _>>()?,
+        controller: list(manifest, "/metadata/ownerReferences").find_map(|owner| {
+            // The kubelet's static pods all belong to their node.
+            let kind = text(owner, "/kind").filter(|&kind| kind != "Node")?;
+            Some(format!("{kind}/{}", text(owner, "/name")?))
+        }),
         host_addresses: addresses("/status/hostIPs", "/status/hostIP"),
         finished: matches!(text(manifest, "/status/phase"), Some("Succeeded" | "Failed")),
         terminating: manifest.pointer("/metadata/deletionTimestamp").is_some(),

@@ -13,12 +13,13 @@ use foldhash::HashMap;
 use ipnet::IpNet;
 use serde::Deserialize;
 
-pub use kinds::{Endpoint, Name, Node, Pod, Protocol, Service, ServicePort};
+pub use kinds::{Endpoint, NAMESPACE_NAME, Name, Node, Pod, Protocol, Service, ServicePort};
 use kinds::{EndpointSlice, Object};
 use manifest::Manifest;
 
 use super::network_policy::NetworkPolicy;
 use super::selector::Labels;
+use crate::netfilter::read_saved;
 use crate::recording::Proto;
 
 /// The command that saves all that podpath can use.
@@ -52,8 +53,7 @@ impl Objects {
     pub fn load(paths: &[impl AsRef<Path>]) -> anyhow::Result<Self> {
         let mut objects = Self::default();
         for path in paths.iter().map(AsRef::as_ref) {
-            let text =
-                std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+            let text = read_saved(path)?;
             objects.add_text(&text).map_err(|error| {
                 let path = path.display();
                 anyhow::anyhow!(
@@ -162,6 +162,15 @@ impl Objects {
         (self.pod_at(address).and_then(|pod| pod.node.as_deref()))
             .or_else(|| self.tunnel_owner(address))
             .or_else(|| in_range().map(|(_, node)| node.as_str()))
+    }
+
+    /// What has this address, as in `pod kube-system/coredns-x2x`.
+    pub fn describe(&self, address: IpAddr) -> Option<String> {
+        let service = || self.services.values().find(|service| service.addresses.contains(&address));
+        (self.pod_at(address).map(|pod| format!("pod {}", pod.name)))
+            .or_else(|| self.tunnel_owner(address).map(|node| format!("{node}'s tunnel address")))
+            .or_else(|| self.node_at(address).map(|node| format!("node {node}")))
+            .or_else(|| service().map(|service| format!("Service {}", service.name)))
     }
 
     pub fn node(&self, name: &str) -> Option<&Node> {

@@ -6,6 +6,7 @@ use textwrap::core::display_width;
 
 use crate::diagnose::{FlowReport, HopEvent, HopReport, Outcome};
 use crate::path::Direction;
+use crate::prose;
 use crate::render::{Page, Tone, clean, words};
 
 /// Room that the last column needs. A node's name that would leave it less gets a line of its own.
@@ -89,7 +90,7 @@ fn row(hop: &HopReport, above: Option<&HopReport>, verbose: bool) -> Row {
         details.push((Tone::Faint, format!("inside the pod {pod}")));
     }
     let times =
-        if hop.count > 1 { format!(" {} times", words::number(hop.count.into())) } else { String::new() };
+        if hop.count > 1 { format!(" {} times", prose::number(hop.count.into())) } else { String::new() };
     let event = match hop.event {
         HopEvent::In | HopEvent::Out => {
             if hop.count > 1 && above.is_none_or(|above| above.count != hop.count) {

@@ -1,6 +1,7 @@
 //! The report for a terminal: failures first, each verdict before its reasons, and like flows once.
 
 mod hops;
+pub mod rules;
 mod ticker;
 
 use std::collections::BTreeSet;
@@ -11,10 +12,13 @@ pub use ticker::Ticker;
 use super::digest::{Digest, Fate, Kind};
 use super::{Options, Page, Tone, words};
 use crate::diagnose::{Cause, Outcome, Report, Verdict};
+use crate::prose;
 
 /// Without `--verbose`: how many kinds of one fault are explained, and how many are named.
 const EXPLAINED: usize = 4;
 const NAMED: usize = 12;
+/// Without `--verbose`: how many faults are explained. Further ones get their headlines.
+const FAULTS: usize = 8;
 /// Without `--verbose`: how many kinds of delivered flow are named.
 const DELIVERED: usize = 20;
 
@@ -32,13 +36,26 @@ pub fn write(
         .fates()
         .into_iter()
         .partition(|(_, kinds)| kinds.iter().all(|kind| kind.flow.verdict.outcome == Outcome::Delivered));
-    for (fate, kinds) in &faults {
+    let (explained, further) = faults.split_at(faults.len().min(text.limit(FAULTS)));
+    for (fate, kinds) in explained {
         text.fault(fate, kinds)?;
+    }
+    if !further.is_empty() {
+        text.further(further)?;
     }
     if !delivered.is_empty() {
         text.delivered(&delivered)?;
     }
     text.tally(report)
+}
+
+/// One kind in full and without colour, for another format to quote.
+pub fn quoted(digest: &Digest, kind: &Kind) -> io::Result<String> {
+    let (options, mut out) = (Options::default(), Vec::new());
+    let mut text = Text { digest, options: &options, page: &mut Page::new(&mut out, options.terminal) };
+    text.headline(kind)?;
+    text.in_full(kind, &mut BTreeSet::new())?;
+    Ok(String::from_utf8_lossy(&out).into_owned())
 }
 
 fn tone(outcome: Outcome) -> Tone {
@@ -107,6 +124,14 @@ impl<W: Write> Text<'_, W> {
         if left_out || named.len() > self.limit(EXPLAINED) { self.page.blank() } else { Ok(()) }
     }
 
+    fn further(&mut self, faults: &[(&Fate, Vec<&Kind>)]) -> io::Result<()> {
+        let firsts = faults.iter().take(NAMED).filter_map(|(_, kinds)| kinds.first());
+        firsts.copied().try_for_each(|kind| self.headline(kind))?;
+        let others = prose::counted(faults.len() as u64, "further fault");
+        self.page.paragraph(2, Tone::Faint, &format!("--verbose explains the {others}."))?;
+        self.page.blank()
+    }
+
     fn in_full(&mut self, kind: &Kind, said: &mut BTreeSet<String>) -> io::Result<()> {
         let verdict = &kind.flow.verdict;
         self.page.blank()?;
@@ -114,8 +139,13 @@ impl<W: Write> Text<'_, W> {
             self.page.blank()?;
         }
         self.reasons(kind, None, said)?;
+        if let Some(rule) = &verdict.rule {
+            rules::rule(self.page, rule, &verdict.steps, self.options.verbose)?;
+        }
+        rules::candidates(self.page, &verdict.candidates)?;
         self.fix(verdict, said)?;
-        self.page.field("Basis", Tone::Faint, &basis(kind, self.options.verbose))
+        let basis = words::basis(verdict, kind.first_seen, kind.last_seen, self.options.verbose);
+        self.page.field("Basis", Tone::Faint, &basis)
     }
 
     fn reasons(&mut self, kind: &Kind, opening: Option<&str>, said: &mut BTreeSet<String>) -> io::Result<()> {
@@ -172,7 +202,7 @@ impl<W: Write> Text<'_, W> {
         let count = kinds.iter().map(|kind| kind.count).sum::<u64>() + unlisted;
         if count > 0 {
             let option = if unlisted == 0 { "--verbose" } else { "-o json" };
-            let more = words::counted(count, "more flow");
+            let more = prose::counted(count, "more flow");
             self.page.paragraph(2, Tone::Faint, &format!("… and {more} {what}; {option} lists them."))?;
         }
         Ok(count > 0)
@@ -183,16 +213,6 @@ impl<W: Write> Text<'_, W> {
         let recorded = words::recorded(&report.nodes);
         self.page.wrapped(&[], &[(Tone::Strong, &tally), (Tone::Plain, &recorded)])
     }
-}
-
-/// What the verdict rests on, and when it was.
-fn basis(kind: &Kind, verbose: bool) -> String {
-    let verdict = &kind.flow.verdict;
-    let mut basis = words::evidence(verdict.evidence).to_owned();
-    if let Some(kernel) = verdict.kernel.as_ref().filter(|_| verbose || verdict.cause == Some(Cause::Other)) {
-        basis += &format!(" ({})", words::kernel(kernel));
-    }
-    format!("{basis}, {}", words::period(kind.first_seen, kind.last_seen))
 }
 
 fn nothing_matched(report: &Report, page: &mut Page<impl Write>) -> io::Result<()> {

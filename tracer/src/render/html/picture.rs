@@ -1,0 +1,206 @@
+//! Draws a route as SVG. Each node is a column, and the line of stops winds through them: down the first, across
+//! the network, up the next. The request and the reply run beside the stops, in a lane each.
+
+use maud::{Markup, html};
+
+use super::route::{Route, Shape, Spot, Stop};
+use crate::diagnose::FlowReport;
+use crate::path::Direction;
+use crate::render::words;
+
+const COLUMN: i32 = 370;
+const GAP: i32 = 190;
+const ROW: i32 = 50;
+const TITLE: i32 = 34;
+/// The strip of a column that the lanes run in, and their distance from its middle.
+const LANES: i32 = 64;
+const LANE: i32 = 11;
+/// Above and below the columns, where the lanes cross the network.
+const BAND: i32 = 76;
+/// What fits on a line of a stop's box.
+const CHARACTERS: usize = 38;
+
+struct Column<'a> {
+    first: usize,
+    stops: &'a [Stop<'a>],
+}
+
+struct Layout<'a> {
+    columns: Vec<Column<'a>>,
+    rows: i32,
+    top: i32,
+}
+
+pub fn figure(flow: &FlowReport) -> Markup {
+    let route = Route::of(flow);
+    let layout = Layout::of(&route);
+    let width = layout.left(layout.columns.len()) - GAP + 1;
+    let height = layout.bottom() + if layout.columns.len() > 1 { BAND } else { 2 };
+    let label = format!("{}: {}", words::way(flow), words::fate(&flow.verdict));
+    html! {
+        figure.scroll {
+            svg role="img" aria-label=(label) width=(width) height=(height) viewBox={ "0 0 " (width) " " (height) } {
+                @for place in 0..layout.columns.len() { (layout.column(place, &route)) }
+                @for place in 1..layout.columns.len() { (layout.network(place - 1)) }
+                (layout.lane(&route, Direction::Request, 0, route.request_end))
+                @if let Some((start, end)) = route.reply { (layout.lane(&route, Direction::Reply, start, end)) }
+            }
+            figcaption.faint { "─▶ request" @if route.reply.is_some() { "\u{2003}╌▷ reply" } }
+        }
+    }
+}
+
+impl<'a> Layout<'a> {
+    fn of(route: &'a Route<'a>) -> Self {
+        let mut next = 0;
+        let columns: Vec<_> = (route.stops.chunk_by(|a, b| a.node == b.node))
+            .map(|stops| {
+                next += stops.len();
+                Column { first: next - stops.len(), stops }
+            })
+            .collect();
+        let rows = columns.iter().map(|column| column.stops.len() as i32).max().unwrap_or_default();
+        Self { rows, top: if columns.len() > 2 { BAND } else { 1 }, columns }
+    }
+
+    fn left(&self, column: usize) -> i32 {
+        1 + column as i32 * (COLUMN + GAP)
+    }
+
+    fn bottom(&self) -> i32 {
+        self.top + TITLE + self.rows * ROW + 4
+    }
+
+    /// The first column has its lanes on the right, toward the network.
+    fn lanes_x(&self, column: usize) -> i32 {
+        if column == 0 { COLUMN - LANES / 2 } else { self.left(column) + LANES / 2 }
+    }
+
+    /// Where the lanes cross from this column to the next.
+    fn crossing_y(&self, column: usize) -> i32 {
+        if descends(column) { self.bottom() + 30 } else { self.top - 30 }
+    }
+
+    fn column_of(&self, stop: usize) -> usize {
+        self.columns.iter().rposition(|column| column.first <= stop).unwrap_or_default()
+    }
+
+    /// Each column's stops end at its bottom, so that the NICs are side by side.
+    fn stop_y(&self, stop: usize) -> i32 {
+        let place = self.column_of(stop);
+        let (first, count) = self.columns.get(place).map_or((0, 0), |it| (it.first, it.stops.len()));
+        let from_bottom = if descends(place) { first + count - 1 - stop } else { stop - first };
+        self.bottom() - 4 - ROW / 2 - from_bottom as i32 * ROW
+    }
+
+    fn column(&self, place: usize, route: &Route<'_>) -> Markup {
+        let Some(Column { first, stops }) = self.columns.get(place) else { return html! {} };
+        let (left, node) = (self.left(place), stops.first().and_then(|stop| stop.node));
+        let x = left + if place == 0 { 12 } else { LANES };
+        let (Spot::At(reached) | Spot::After(reached)) = route.request_end;
+        html! {
+            rect.node.ghost[node.is_none()] x=(left) y=(self.top) width=(COLUMN) height=(self.bottom() - self.top) rx="8" {}
+            text.name x=(x) y=(self.top + 23) { (shortened(node.unwrap_or("on no known node"))) }
+            @for (stop, index) in stops.iter().zip(*first..) {
+                @let y = self.stop_y(index);
+                g.stop.end[stop.shape == Shape::End].death[stop.shape == Shape::Death].ghost[index > reached] {
+                    title { (stop.title) " " (stop.note) }
+                    rect x=(x) y=(y - 21) width=(COLUMN - LANES - 12) height="42" rx=(if stop.shape == Shape::End { 14 } else { 3 }) {}
+                    text.title x=(x + 10) y=(if stop.note.is_empty() { y + 4 } else { y - 3 }) { (shortened(&stop.title)) }
+                    text.note x=(x + 10) y=(y + 13) { (shortened(&stop.note)) }
+                }
+            }
+        }
+    }
+
+    /// What lies between a column and the next.
+    fn network(&self, place: usize) -> Markup {
+        let leaving = self.columns.get(place).and_then(|column| column.stops.last());
+        let entering = self.columns.get(place + 1).and_then(|column| column.stops.first());
+        let Some(tunnel) = leaving.into_iter().chain(entering).find_map(|stop| stop.tunnel) else {
+            return html! {};
+        };
+        let (x, y) = (self.left(place) + COLUMN, self.crossing_y(place));
+        html! {
+            rect.tunnel x=(x) y=(y - 22) width=(GAP) height="44" rx="22" {}
+            text.label x=(x + GAP / 2) y=(if descends(place) { y + 40 } else { y - 30 }) { (words::tunnel(tunnel)) }
+        }
+    }
+
+    /// The request keeps to the right of the line, as seen from the client.
+    fn point(&self, spot: Spot, direction: Direction) -> (i32, i32) {
+        let side = if direction == Direction::Request { LANE } else { -LANE };
+        let (Spot::At(stop) | Spot::After(stop)) = spot;
+        let column = self.column_of(stop);
+        match spot {
+            Spot::At(_) => {
+                (self.lanes_x(column) + if descends(column) { -side } else { side }, self.stop_y(stop))
+            }
+            Spot::After(_) => (self.left(column) + COLUMN + GAP / 2, self.crossing_y(column) + side),
+        }
+    }
+
+    fn lane(&self, route: &Route<'_>, direction: Direction, start: usize, end: Spot) -> Markup {
+        let is_request = direction == Direction::Request;
+        let (from, to) = if is_request { (Spot::At(start), end) } else { (end, Spot::At(start)) };
+        // In half steps, so that a crossing has a number too.
+        let rank = |spot| match spot {
+            Spot::At(stop) => 2 * stop,
+            Spot::After(stop) => 2 * stop + 1,
+        };
+        let mut path = String::new();
+        for half in rank(from)..=rank(to) {
+            let stop = half / 2;
+            let spot = if half % 2 == 0 { Spot::At(stop) } else { Spot::After(stop) };
+            let (x, y) = self.point(spot, direction);
+            match spot {
+                _ if path.is_empty() => path = format!("M{x} {y}"),
+                Spot::At(_) => path += &format!("H{x}V{y}"),
+                Spot::After(_) if self.column_of(stop) != self.column_of(stop + 1) => {
+                    path += &format!("V{y}H{x}")
+                }
+                Spot::After(_) => {}
+            }
+        }
+        let fate = route.death.filter(|&(failed, _)| failed == direction).map(|(_, fate)| fate);
+        let seen = route.stops.iter().enumerate().filter(|&(place, stop)| {
+            let is_seen = if is_request { stop.request } else { stop.reply };
+            is_seen || (fate.is_none() && end == Spot::At(place))
+        });
+        html! {
+            g.lane.reply[!is_request] {
+                path.line d=(path) {}
+                @for (place, _) in seen {
+                    @let (x, y) = self.point(Spot::At(place), direction);
+                    @let tip = if descends(self.column_of(place)) == is_request { 6 } else { -6 };
+                    path.arrow d=(format!("M{} {}h12l-6 {}z", x - 6, y - tip, 2 * tip)) {}
+                }
+            }
+            @if let Some(fate) = fate {
+                @let (x, y) = self.point(end, direction);
+                g.cross {
+                    circle cx=(x) cy=(y) r="11" {}
+                    path d=(format!("M{} {}l10 10m0 -10l-10 10", x - 5, y - 5)) {}
+                    @if let Spot::After(stop) = end {
+                        @let column = self.column_of(stop);
+                        text.label x=(x) y=(self.crossing_y(column) + if descends(column) { -30 } else { 40 }) { (fate) }
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn descends(column: usize) -> bool {
+    column.is_multiple_of(2)
+}
+
+/// Names differ at both ends, so the middle gives way.
+fn shortened(text: &str) -> String {
+    let count = text.chars().count();
+    if count <= CHARACTERS {
+        return text.to_owned();
+    }
+    let kept = CHARACTERS / 2;
+    text.chars().take(kept - 1).chain(['…']).chain(text.chars().skip(count - kept)).collect()
+}
