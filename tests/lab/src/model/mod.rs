@@ -51,6 +51,7 @@ impl Backend {
 pub enum Proxy {
     Iptables,
     Nftables,
+    Ipvs,
     /// The lab writes no rules for Services.
     None,
 }

@@ -41,7 +41,7 @@ pub(super) fn hash(text: &str, length: usize) -> String {
     (1..=length).map(|n| char::from(ALPHABET[(bits >> (128 - 5 * n)) as usize % 32])).collect()
 }
 
-fn jump(note: &str, chain: &str) -> String {
+pub(super) fn jump(note: &str, chain: &str) -> String {
     format!("{} -j {chain}", comment(note))
 }
 
@@ -74,17 +74,22 @@ fn fixed_filter_rules(family: Family, filter: &mut Table) {
             .chain("KUBE-FIREWALL")
             .push(format!("! -s 127.0.0.0/8 -d 127.0.0.0/8 {note} {unrelated} -j DROP"));
     }
-    *filter.chain("KUBE-FORWARD") = vec![
-        "-m conntrack --ctstate INVALID -j DROP".into(),
+    let forward = filter.chain("KUBE-FORWARD");
+    forward.push("-m conntrack --ctstate INVALID -j DROP".into());
+    forward.extend(forward_rules());
+}
+
+pub(super) fn forward_rules() -> [String; 2] {
+    [
         format!("{} -m mark --mark 0x4000/0x4000 -j ACCEPT", comment("kubernetes forwarding rules")),
         format!(
             "{} -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT",
             comment("kubernetes forwarding conntrack rule")
         ),
-    ];
+    ]
 }
 
-fn fixed_nat_rules(nat: &mut Table) {
+pub(super) fn fixed_nat_rules(nat: &mut Table) {
     nat.first.extend([
         ("PREROUTING", jump("kubernetes service portals", "KUBE-SERVICES")),
         ("OUTPUT", jump("kubernetes service portals", "KUBE-SERVICES")),

@@ -3,6 +3,7 @@
 mod calico;
 mod flannel;
 mod kube_proxy;
+mod kube_proxy_ipvs;
 mod kube_proxy_nft;
 mod ruleset;
 
@@ -32,6 +33,9 @@ impl Dataplane {
             wanted.load(loaded, &cluster.backend.iptables(family), netns)?;
             *loaded = wanted;
         }
+        if cluster.proxy == Proxy::Ipvs {
+            kube_proxy_ipvs::load(cluster, netns)?;
+        }
         Ok(())
     }
 }
@@ -45,6 +49,7 @@ fn render(cluster: &Cluster, node: &Node, family: Family) -> Ruleset {
     match cluster.proxy {
         Proxy::Iptables => kube_proxy::render(cluster, family, &mut ruleset),
         Proxy::Nftables => kube_proxy_nft::render(cluster, node, family, &mut ruleset),
+        Proxy::Ipvs => kube_proxy_ipvs::render(cluster, family, &mut ruleset),
         Proxy::None => {}
     }
     if cluster.wiring.cni != Cni::Calico {

@@ -1,9 +1,11 @@
 //! Links, addresses and routes: nodes to the fabric, nodes to each other, and pods to their node.
 //! Each function works on the namespaces that it is given, so a real cluster's nodes can be wired too.
 
+mod ipip;
 mod overlay;
 mod pod;
 mod underlay;
+pub(crate) mod wireguard;
 
 use anyhow::Result;
 

@@ -58,7 +58,7 @@ pub(super) fn direct(cluster: &Cluster, node: &Node, netns: &Netns) -> Result<()
 }
 
 /// Where a packet goes that is for the node's own block: Calico's blackhole, or flannel's bridge.
-fn own_block(cluster: &Cluster, node: &Node) -> String {
+pub(super) fn own_block(cluster: &Cluster, node: &Node) -> String {
     let blocks = cluster.families().iter().map(|&family| node.block[family]);
     match cluster.wiring.cni {
         Cni::Calico => blocks.map(|block| format!("route add blackhole {block} proto 80\n")).collect(),
