@@ -4,15 +4,23 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::{env, fs};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
+use crate::architecture::Architecture;
+use crate::install::{self, Package};
+use crate::probes;
 use crate::process::Run;
+
+const ARM64: &str = "aarch64-unknown-linux-gnu";
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Optimise, as for a release
     #[arg(long)]
     release: bool,
+    /// The processor to build for
+    #[arg(long, value_enum, default_value_t = Architecture::HOST)]
+    arch: Architecture,
 }
 
 #[derive(Clone, Copy)]
@@ -23,7 +31,7 @@ pub enum Profile {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let profile = if args.release { Profile::Release } else { Profile::Dev };
-    println!("{}", podpath(profile)?.display());
+    println!("{}", podpath_for(args.arch, profile)?.display());
     Ok(ExitCode::SUCCESS)
 }
 
@@ -53,6 +61,10 @@ pub fn cargo() -> Command {
 
 /// A static podpath, or the one that `PODPATH_BIN` names.
 pub fn podpath(profile: Profile) -> Result<PathBuf> {
+    podpath_for(Architecture::HOST, profile)
+}
+
+pub fn podpath_for(architecture: Architecture, profile: Profile) -> Result<PathBuf> {
     if let Some(given) = env::var_os("PODPATH_BIN") {
         return fs::canonicalize(&given).with_context(|| format!("cannot find PODPATH_BIN, {given:?}"));
     }
@@ -60,20 +72,40 @@ pub fn podpath(profile: Profile) -> Result<PathBuf> {
         Profile::Dev => ("dev", "debug"),
         Profile::Release => ("release", "release"),
     };
+    let (mut cargo, mut built) = (cargo(), target());
+    // `cargo rustc` insists on a package.
+    cargo.args(["rustc", "--locked", "--package", "podpath", "--bin", "podpath", "--profile", name]);
+    if architecture != Architecture::HOST {
+        ensure!(architecture == Architecture::Arm64, "build for amd64 on an amd64 machine");
+        cross_compile(&mut cargo)?;
+        built.push(ARM64);
+    }
     // Only the last link needs the flag. In RUSTFLAGS it would build every dependency again.
-    // `cargo rustc` insists on a package; podpath's features are those of the whole workspace.
-    cargo()
-        .args(["rustc", "--locked", "--package", "podpath", "--bin", "podpath", "--profile", name])
-        .args(["--", "-C", "target-feature=+crt-static"])
-        .run()?;
+    cargo.args(["--", "-C", "target-feature=+crt-static"]).run()?;
 
     // The next plain build puts its own binary in this one's place, so keep it elsewhere.
-    let kept = target().join("static").join(folder);
+    let kept = built.join("static").join(folder);
     fs::create_dir_all(&kept)?;
     let kept = kept.join("podpath");
     let fresh = kept.with_extension("new");
-    fs::copy(target().join(folder).join("podpath"), &fresh).context("cannot copy the built podpath")?;
+    fs::copy(built.join(folder).join("podpath"), &fresh).context("cannot copy the built podpath")?;
     // Renaming works while the old one runs; writing over it does not.
     fs::rename(fresh, &kept)?;
     Ok(kept)
+}
+
+fn cross_compile(cargo: &mut Command) -> Result<()> {
+    const COMPILER: &str = "aarch64-linux-gnu-gcc";
+    install::system(&[
+        Package::debian(COMPILER, "gcc-aarch64-linux-gnu"),
+        Package::debian("/usr/aarch64-linux-gnu/lib/libc.a", "libc6-dev-arm64-cross"),
+    ])?;
+    cargo.args(["--target", ARM64]).env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", COMPILER);
+    let library = Command::new("rustc").args(["--print", "target-libdir", "--target", ARM64]).read()?;
+    if !Path::new(&library).exists() {
+        // Without `rustup target add`, the standard library is built too, as it is for the probes.
+        cargo.arg("-Zbuild-std").env("RUSTC_BOOTSTRAP", "1");
+        cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", probes::rust_src()?);
+    }
+    Ok(())
 }

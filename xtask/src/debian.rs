@@ -8,21 +8,23 @@ use std::{fs, io};
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
+use crate::architecture::Architecture;
 use crate::install::{self, Package};
 use crate::process::{Run, which};
 
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
-/// One release's amd64 packages, with its security updates.
+/// One release's packages for one processor, with its security updates.
 pub struct Release {
     name: &'static str,
+    architecture: Architecture,
     state: TempDir,
 }
 
 impl Release {
-    pub fn open(name: &'static str) -> Result<Self> {
+    pub fn open(name: &'static str, architecture: Architecture) -> Result<Self> {
         ensure!(which("apt-get").is_some(), "fetching from Debian {name} needs apt; run this on Debian");
-        install::system(&[Package::new(KEYRING, "debian-archive-keyring", "")])?;
+        install::system(&[Package::debian(KEYRING, "debian-archive-keyring")])?;
         let known = Command::new("apt-get")
             .args(["indextargets", "--no-release-info", "--format", "$(REPO_URI)"])
             .read()?;
@@ -30,7 +32,7 @@ impl Release {
             let found = known.lines().find(|uri| uri.trim_end_matches('/').ends_with(archive));
             found.with_context(|| format!("none of apt's sources ends in {archive}; add a Debian mirror"))
         };
-        let options = format!("[arch=amd64 signed-by={KEYRING}]");
+        let options = format!("[arch={} signed-by={KEYRING}]", architecture.name());
         let sources = format!(
             "deb {options} {} {name} main\ndeb {options} {} {name}-security main\n",
             mirror("/debian")?,
@@ -42,7 +44,7 @@ impl Release {
         for folder in ["lists/partial", "archives/partial", "empty"] {
             fs::create_dir_all(state.path().join(folder))?;
         }
-        let release = Self { name, state };
+        let release = Self { name, architecture, state };
         release.apt("apt-get").args(["-qq", "update"]).stdout(io::stderr()).run()?;
         Ok(release)
     }
@@ -93,7 +95,7 @@ impl Release {
             format!("Dir::Etc::SourceList={state}/sources.list"),
             format!("Dir::Etc::SourceParts={state}/empty"),
             "Dir::State::status=/dev/null".to_owned(),
-            "APT::Architecture=amd64".to_owned(),
+            format!("APT::Architecture={}", self.architecture.name()),
             // apt's own download user cannot enter a private folder.
             "APT::Sandbox::User=root".to_owned(),
         ] {

@@ -14,17 +14,26 @@ use crate::process::{Run, as_root, which};
 pub struct Package {
     provides: &'static str,
     debian: &'static str,
-    suse: &'static str,
+    suse: Option<&'static str>,
 }
 
 impl Package {
     pub const fn new(provides: &'static str, debian: &'static str, suse: &'static str) -> Self {
-        Self { provides, debian, suse }
+        Self { provides, debian, suse: Some(suse) }
+    }
+
+    /// A package that SUSE has no twin of.
+    pub const fn debian(provides: &'static str, debian: &'static str) -> Self {
+        Self { provides, debian, suse: None }
     }
 
     /// A package that has its program's name everywhere.
     pub const fn named(name: &'static str) -> Self {
         Self::new(name, name, name)
+    }
+
+    pub fn debian_name(&self) -> &'static str {
+        self.debian
     }
 }
 
@@ -36,6 +45,13 @@ pub const LAB: &[Package] = &[
     Package::new("conntrack", "conntrack", "conntrack-tools"),
     Package::named("ipset"),
     Package::named("ethtool"),
+];
+
+/// What a guest runs beside those, for the wirings that only it gets.
+pub const GUEST: &[Package] = &[
+    Package::new("depmod", "kmod", "kmod"),
+    Package::new("wg", "wireguard-tools", "wireguard-tools"),
+    Package::named("ipvsadm"),
 ];
 
 /// Installs those of `packages` that are missing.
@@ -52,7 +68,8 @@ pub fn system(packages: &[Package]) -> Result<()> {
         apt_get()?.arg("update").finish()?;
         apt_get()?.args(["install", "--no-install-recommends"]).args(names).run()?;
     } else if which("zypper").is_some() {
-        let names: Vec<_> = missing.iter().map(|package| package.suse).collect();
+        let names: Option<Vec<_>> = missing.iter().map(|package| package.suse).collect();
+        let names = names.with_context(|| format!("this needs Debian, for {provided}"))?;
         eprintln!("xtask: installing with zypper: {}", names.join(" "));
         let install = ["--non-interactive", "install", "--no-recommends"];
         as_root("zypper")?.args(install).args(names).stdout(io::stderr()).run()?;

@@ -1,5 +1,6 @@
 //! podpath's chores, run as `cargo xtask NAME`. Each is a module with `Args` and `run`.
 
+mod architecture;
 mod build;
 mod debian;
 mod deny;

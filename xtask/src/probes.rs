@@ -77,7 +77,7 @@ fn cargo(subcommand: &str) -> Result<Command> {
 }
 
 /// The standard library's source: rustup's, or else conda-forge's, outside the toolchain.
-fn rust_src() -> Result<PathBuf> {
+pub fn rust_src() -> Result<PathBuf> {
     const LIBRARY: &str = "lib/rustlib/src/rust/library";
     let own = Path::new(&Command::new("rustc").args(["--print", "sysroot"]).read()?).join(LIBRARY);
     if own.exists() {

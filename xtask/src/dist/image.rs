@@ -5,7 +5,8 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::archive::{self, Entry, sha256};
-use super::{LICENSE, SUMMARY, VERSION, go_architecture};
+use super::{LICENSE, SUMMARY, VERSION};
+use crate::architecture::Architecture;
 
 /// `files` are the tarball's; the image takes the binary and the licences.
 pub fn build(files: &[Entry], name: &str) -> Result<Vec<u8>> {
@@ -14,7 +15,7 @@ pub fn build(files: &[Entry], name: &str) -> Result<Vec<u8>> {
     tree.extend(wanted.map(Entry::installed));
     let layer = archive::tar("", &tree)?;
 
-    let platform = json!({"os": "linux", "architecture": go_architecture()});
+    let platform = json!({"os": "linux", "architecture": Architecture::HOST.name()});
     let config = json!({
         "os": platform["os"],
         "architecture": platform["architecture"],

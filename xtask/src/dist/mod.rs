@@ -6,7 +6,6 @@ mod rpm;
 mod sbom;
 mod trial;
 
-use std::env::consts::ARCH;
 use std::fs;
 use std::path::Path;
 use std::process::{Command, ExitCode};
@@ -14,6 +13,7 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, Result};
 
 use self::archive::{Entry, sha256};
+use crate::architecture::Architecture;
 use crate::build::{self, Profile};
 use crate::process::Run;
 
@@ -52,7 +52,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
     files.extend(manuals(&podpath)?);
 
-    let stem = format!("podpath-{VERSION}-linux-{}", go_architecture());
+    let stem = format!("podpath-{VERSION}-linux-{}", Architecture::HOST.name());
     let tarball = Entry::file(format!("{stem}.tar.gz"), archive::gzip(&archive::tar(&stem, &files)?)?);
     let image = Entry::file(format!("{stem}.oci.tar"), image::build(&files, &args.image)?);
     let rpm = rpm::build(&files)?;
@@ -73,15 +73,6 @@ pub fn run(args: Args) -> Result<ExitCode> {
         trial::run(&dist, &dist.join(tarball.path), &dist.join(rpm.path))?;
     }
     Ok(ExitCode::SUCCESS)
-}
-
-/// The architecture as Kubernetes, OCI and krew name it.
-fn go_architecture() -> &'static str {
-    match ARCH {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        other => other,
-    }
 }
 
 /// Completions and man pages, as the binary itself writes them, at their places under /usr.
@@ -127,7 +118,7 @@ spec:
     bin: podpath
 ",
         description = DESCRIPTION.join("\n    "),
-        architecture = go_architecture(),
+        architecture = Architecture::HOST.name(),
         uri = serde_json::json!(base + &tarball.path),
         sha256 = sha256(&tarball.bytes),
     )

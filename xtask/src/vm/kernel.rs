@@ -5,16 +5,18 @@ use std::collections::HashSet;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
+use crate::architecture::Architecture;
 use crate::debian::Release;
 use crate::install::{self, Package};
 use crate::process::{Run, which};
 
 const INIT: &str = include_str!("init.sh");
+const BASE_SYSTEM: [&str; 5] = ["base-files", "coreutils", "dash", "netbase", "util-linux"];
 const BOOT_MODULES: [&str; 5] = ["virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay"];
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -32,7 +34,9 @@ pub enum Kernel {
 pub struct Image {
     pub vmlinuz: PathBuf,
     pub initrd: PathBuf,
-    /// What the guest sees as /lib/modules.
+    /// What the guest sees as its root.
+    pub root: PathBuf,
+    /// Where the kernel's modules are, inside that root.
     pub modules: PathBuf,
 }
 
@@ -40,9 +44,9 @@ impl Kernel {
     /// The series, and Debian's release and meta-package for it.
     fn origin(self) -> (&'static str, &'static str, &'static str) {
         match self {
-            Self::V5_10 => ("5.10", "bullseye", "linux-image-amd64"),
-            Self::V6_1 => ("6.1", "bookworm", "linux-image-amd64"),
-            Self::V6_12 => ("6.12", "bookworm", "linux-image-6.12-amd64"),
+            Self::V5_10 => ("5.10", "bullseye", "linux-image"),
+            Self::V6_1 => ("6.1", "bookworm", "linux-image"),
+            Self::V6_12 => ("6.12", "bookworm", "linux-image-6.12"),
         }
     }
 
@@ -50,25 +54,36 @@ impl Kernel {
         self.origin().0
     }
 
-    pub fn install(self) -> Result<Image> {
-        // The guest runs this machine's modprobe too.
-        install::system(&[Package::new("depmod", "kmod", "kmod")])?;
+    pub fn install(self, architecture: Architecture) -> Result<Image> {
+        let programs = [install::LAB, install::GUEST].concat();
+        install::system(&[&programs[..], &[Package::named("cpio")]].concat())?;
         let (series, release, meta) = self.origin();
-        let recipe = format!("{release} {meta} {BOOT_MODULES:?}\n{INIT}");
-        let folder = install::cached(&format!("linux-{series}"), &recipe, |folder| {
-            let release = Release::open(release)?;
+        let (name, foreign) = (architecture.name(), architecture != Architecture::HOST);
+        let meta = format!("{meta}-{name}");
+        // Another processor cannot run this machine's programs, so that guest gets a root of its own.
+        let own_root = programs.iter().map(Package::debian_name).chain(BASE_SYSTEM);
+        let own_root: Vec<_> = own_root.filter(|_| foreign).collect();
+        let recipe = format!("{release} {meta} {own_root:?} {BOOT_MODULES:?}\n{INIT}");
+        let folder = install::cached(&format!("linux-{series}-{name}"), &recipe, |folder| {
+            let release = Release::open(release, architecture)?;
+            if foreign {
+                release.unpack_with_dependencies(&own_root, folder)?;
+            }
             // The signed image, for lockdown refuses the modules of the unsigned one.
-            let package = release.behind(meta)?;
+            let package = release.behind(&meta)?;
             release.unpack(&[&package, "busybox-static"], folder)?;
             let version = package.trim_start_matches("linux-image-");
             fs::rename(folder.join(format!("boot/vmlinuz-{version}")), folder.join("vmlinuz"))?;
             kmod("depmod")?.arg("--basedir").arg(folder).arg(version).run()?;
             write_initrd(folder, version)
         })?;
+        let top = Path::new("/");
+        let (root, unpacked) = if foreign { (&*folder, top) } else { (top, &*folder) };
         Ok(Image {
             vmlinuz: folder.join("vmlinuz"),
             initrd: folder.join("initrd"),
-            modules: folder.join("lib/modules"),
+            root: root.to_owned(),
+            modules: unpacked.join("lib/modules"),
         })
     }
 }
@@ -98,9 +113,8 @@ fn write_initrd(folder: &Path, version: &str) -> Result<()> {
     }
 
     Command::new("sh")
-        .args(["-c", "ls | ./busybox cpio -o -H newc"])
+        .args(["-c", "ls | cpio --quiet -o -H newc"])
         .current_dir(stage)
         .stdout(fs::File::create(folder.join("initrd"))?)
-        .stderr(Stdio::null())
         .run()
 }
