@@ -26,17 +26,20 @@ pub fn may_match(skb: Skb, kind: Kind) -> bool {
         return Skb::is_tagged(protocol);
     }
     let span = skb.span(kind);
-    match glance(span) {
-        Glance::Unrelated => {}
-        Glance::Unsure => return true,
+    headers_may_match(span.start, span.linear) || kind != Kind::Receive && entry_matches(skb, kind)
+}
+
+/// A function of its own, so that its stack is free again for `record`: a chain of calls gets 512 bytes.
+#[inline(never)]
+fn headers_may_match(start: usize, linear: isize) -> bool {
+    match glance(Span { start, linear }) {
+        Glance::Unrelated => false,
+        Glance::Unsure => true,
         Glance::Tunnel(offset) => {
-            let inner = Span { start: span.start + offset, linear: span.linear - offset as isize };
-            if !matches!(glance(inner), Glance::Unrelated) {
-                return true;
-            }
+            let inner = Span { start: start + offset, linear: linear - offset as isize };
+            !matches!(glance(inner), Glance::Unrelated)
         }
     }
-    kind != Kind::Receive && entry_matches(skb, kind)
 }
 
 #[inline(always)]
@@ -101,7 +104,12 @@ fn entry_matches(skb: Skb, kind: Kind) -> bool {
     let conntrack = skb.conntrack();
     let Some(entry) = conntrack.entry() else { return false };
     let (own, other) = conntrack.tuple_offsets();
-    let matches = |offset| filter().matches(&peek::<Tuple>(entry + offset), true);
+    let matches = |offset| tuple_matches(entry + offset);
     // A packet that is being sent is past all NAT, so it is the other tuple's reverse, and was just ruled out.
     matches(own) || kind != Kind::Transmit && matches(other)
+}
+
+#[inline(never)]
+fn tuple_matches(address: usize) -> bool {
+    filter().matches(&peek::<Tuple>(address), true)
 }
