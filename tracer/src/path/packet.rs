@@ -116,6 +116,12 @@ impl Packet {
         }
     }
 
+    /// The size of the largest packet that this one is on the wire, tunnel included.
+    pub fn wire_size(&self, gso_size: u16) -> u32 {
+        let cut = if gso_size == 0 { 0 } else { self.payload.saturating_sub(gso_size.into()) };
+        self.length.saturating_sub(cut).saturating_add(self.tunnel.map_or(0, |tunnel| tunnel.overhead.into()))
+    }
+
     /// The addresses in the packet's own IP header, which for an ICMP error are not its flow's.
     pub fn own_tuple(&self) -> Tuple {
         self.error().map_or(self.tuple, IcmpError::tuple)

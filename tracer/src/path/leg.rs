@@ -1,0 +1,151 @@
+//! One connection as one node saw it: its events, and the little that is needed to join and to retire it.
+
+use smallvec::SmallVec;
+
+use super::log::Log;
+use super::{Body, Packet, TcpFlags, seq_after};
+use crate::recording::{Event, Time, Tuple};
+
+/// Each retransmission of a dropped first packet may be translated anew.
+const MAX_ALIASES: usize = 64;
+
+/// "Forward" is the direction of the first packet seen, which need not be the client's.
+#[derive(Debug)]
+pub struct Leg {
+    /// The tuples that forward packets have had, before and after NAT.
+    pub aliases: SmallVec<[Alias; 1]>,
+    pub first: Time,
+    pub last: Time,
+    /// The sequence number of the client's SYN.
+    pub isn: Option<u32>,
+    /// The first and the highest sequence numbers, backward and forward.
+    pub(super) sequences: [Option<(u32, u32)>; 2],
+    pub(super) opening: Fingerprint,
+    pub(super) log: Log,
+    finished: [bool; 2],
+    reset: bool,
+    spoke: [bool; 2],
+    /// The direction of a packet that asks for an answer and has had none.
+    waiting: Option<bool>,
+    /// Something was dropped, or complained of by ICMP.
+    pub troubled: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Alias {
+    pub tuple: Tuple,
+    /// NAT on this node made it.
+    pub translated: bool,
+}
+
+/// What a packet carries that NAT and tunnels leave alone.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Fingerprint {
+    ip_id: u16,
+    seq: u32,
+    payload: u32,
+    flags: TcpFlags,
+}
+
+impl Fingerprint {
+    pub fn of(packet: &Packet) -> Self {
+        let seq = match packet.body {
+            Body::Tcp { seq, .. } => seq,
+            Body::Echo { seq, .. } => seq.into(),
+            _ => 0,
+        };
+        Self { ip_id: packet.ip_id, seq, payload: packet.payload, flags: packet.flags() }
+    }
+
+    /// An IPv6 datagram has only its size to be known by.
+    pub fn is_distinctive(self) -> bool {
+        self.ip_id != 0 || self.seq != 0
+    }
+}
+
+impl Leg {
+    pub(super) fn new(time: Time, packet: &Packet) -> Self {
+        Self {
+            aliases: SmallVec::new(),
+            first: time,
+            last: time,
+            isn: None,
+            sequences: [None; 2],
+            opening: Fingerprint::of(packet),
+            log: Log::default(),
+            finished: [false; 2],
+            reset: false,
+            spoke: [false; 2],
+            waiting: None,
+            troubled: false,
+        }
+    }
+
+    /// Returns whether the tuple is new to the leg.
+    pub(super) fn add_alias(&mut self, tuple: Tuple, translated: bool) -> bool {
+        if let Some(known) = self.aliases.iter_mut().find(|alias| alias.tuple == tuple) {
+            known.translated |= translated;
+            return false;
+        }
+        let room = self.aliases.len() < MAX_ALIASES;
+        if room {
+            self.aliases.push(Alias { tuple, translated });
+        }
+        room
+    }
+
+    /// `forward` is the direction in which the packet travels.
+    pub(super) fn add(&mut self, event: &Event, packet: &Packet, forward: bool, discarded: bool) {
+        (self.first, self.last) = (self.first.min(event.time), self.last.max(event.time));
+        let (this, other) = (usize::from(forward), usize::from(!forward));
+        if let Body::Tcp { seq, ack, flags } = packet.body {
+            if packet.is_syn() {
+                self.isn = Some(seq);
+            }
+            if !packet.is_reset() {
+                self.widen(this, seq);
+            }
+            if flags.has(TcpFlags::ACK) {
+                self.widen(other, ack);
+            }
+            self.finished[this] |= flags.has(TcpFlags::FIN);
+            self.reset |= packet.is_reset();
+        }
+        let asks = packet.payload > 0
+            || packet.flags().has(TcpFlags::SYN)
+            || matches!(packet.body, Body::Echo { .. });
+        if self.waiting == Some(!forward) {
+            self.waiting = None;
+        } else if asks {
+            self.waiting = Some(forward);
+        }
+        self.spoke[this] |= packet.payload > 0 && packet.error().is_none();
+        self.troubled |= discarded || packet.error().is_some();
+        self.log.push(event, forward, discarded);
+    }
+
+    fn widen(&mut self, side: usize, seq: u32) {
+        let (_, highest) = self.sequences[side].get_or_insert((seq, seq));
+        if seq_after(seq, *highest) {
+            *highest = seq;
+        }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.reset || self.finished == [true; 2]
+    }
+
+    /// False only where a look at the events could not find a fault.
+    pub fn may_be_failing(&self) -> bool {
+        self.troubled || self.waiting.is_some() || self.spoke != [true; 2]
+    }
+
+    pub fn events(&self) -> impl Iterator<Item = Event> {
+        self.log.events().map(|(_, event)| event)
+    }
+
+    /// Roughly the memory that it takes, with its entries in the tracker.
+    pub fn bytes(&self) -> usize {
+        2 * size_of::<Self>() + 160 * self.aliases.len() + self.log.bytes()
+    }
+}

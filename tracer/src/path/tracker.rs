@@ -1,0 +1,216 @@
+//! Sorts one node's events into legs, as they come, and follows each connection through NAT.
+
+use std::collections::VecDeque;
+use std::hash::BuildHasher;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use foldhash::{HashMap, HashSet};
+
+use super::leg::Fingerprint;
+use super::{Body, Leg, Packet};
+use crate::recording::{Conntrack, CtState, Event, EventKind, NetnsId, Proto, Time, Tuple};
+
+/// After this long conntrack has forgotten a datagram flow, and its ports may be another's.
+const DATAGRAM_IDLE: Duration = Duration::from_secs(30);
+/// How long the stragglers of a retired connection are ignored, at least.
+const LINGER: Duration = Duration::from_secs(5);
+const RECENT_ARRIVALS: usize = 16;
+const FORWARDING_TIME: Duration = Duration::from_millis(20);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct LegId(u64);
+
+/// A tuple in one of its two directions, and the namespace where the tuple means nothing outside of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Key(Tuple, Option<NetnsId>);
+
+impl Key {
+    /// Also returns whether the key has the tuple's direction.
+    fn of(tuple: Tuple, netns: NetnsId) -> (Self, bool) {
+        let (tuple, same) = undirected(tuple);
+        (Self(tuple, is_confined(tuple).then_some(netns)), same)
+    }
+}
+
+/// The same for a tuple and its reverse; and whether that is the tuple itself.
+pub(super) fn undirected(tuple: Tuple) -> (Tuple, bool) {
+    let same = (tuple.sport, tuple.src) <= (tuple.dport, tuple.dst);
+    (if same { tuple } else { tuple.reversed() }, same)
+}
+
+/// Every namespace has its own loopback.
+pub(super) fn is_confined(tuple: Tuple) -> bool {
+    tuple.src.is_loopback() || tuple.dst.is_loopback()
+}
+
+#[derive(Default)]
+pub struct Tracker {
+    legs: HashMap<LegId, (Leg, NetnsId)>,
+    /// The leg, and whether the key's direction is its forward one.
+    bound: HashMap<Key, (LegId, bool)>,
+    next: u64,
+    /// The first packets that came in last, to follow NAT by where there is no conntrack entry.
+    arrivals: VecDeque<(Fingerprint, Tuple, Time, LegId)>,
+    /// Hashes of retired connections' keys: this period's and the last one's.
+    retired: [HashSet<u64>; 2],
+    period_began: Time,
+}
+
+impl Tracker {
+    /// Returns the leg that the event went to; none if it belongs to no flow.
+    pub fn push(&mut self, event: &Event, packet: &Packet, discarded: bool) -> Option<LegId> {
+        if matches!(packet.body, Body::Fragment | Body::Control) || !is_unicast(packet.tuple.dst) {
+            return None;
+        }
+        let entry = event.conntrack.and_then(|entry| Some((entry, entry.direction_of(packet.tuple)?)));
+        // The tuple before NAT, as this packet's direction has it.
+        let tuple = match entry {
+            Some((entry, true)) => entry.original,
+            Some((entry, false)) => entry.original.reversed(),
+            None => packet.tuple,
+        };
+        let (id, tuple_is_forward) = match self.find(event, packet, tuple, entry) {
+            Some(found) => found,
+            None if packet.error().is_some()
+                || (!packet.is_syn() && self.was_retired(tuple, event.netns)) =>
+            {
+                return None;
+            }
+            None => (self.open(event, packet), true),
+        };
+        let mut bind = |alias: Tuple, forward: bool, translated: bool| {
+            let Some((leg, _)) = self.legs.get_mut(&id) else { return };
+            if leg.add_alias(if forward { alias } else { alias.reversed() }, translated) {
+                let (key, same) = Key::of(alias, event.netns);
+                self.bound.insert(key, (id, same == forward));
+            }
+        };
+        bind(tuple, tuple_is_forward, false);
+        if let Some((entry, as_original)) = entry.filter(|(entry, _)| entry.translates()) {
+            bind(entry.reply.reversed(), as_original == tuple_is_forward, true);
+        }
+        // An error travels against the packet that it quotes.
+        let forward = tuple_is_forward != packet.error().is_some();
+        self.legs.get_mut(&id)?.0.add(event, packet, forward, discarded);
+        Some(id)
+    }
+
+    fn find(
+        &mut self,
+        event: &Event,
+        packet: &Packet,
+        tuple: Tuple,
+        entry: Option<(Conntrack, bool)>,
+    ) -> Option<(LegId, bool)> {
+        if let Some(found) = self.current(tuple, event, packet) {
+            return Some(found);
+        }
+        match entry {
+            // Of a connection older than the trace, a reply may be the first packet seen.
+            Some((entry, as_original)) if entry.translates() && entry.state != CtState::New => {
+                let translated = if as_original { entry.reply.reversed() } else { entry.reply };
+                if let Some(found) = self.current(translated, event, packet) {
+                    return Some(found);
+                }
+            }
+            _ => {}
+        }
+        let fingerprint = Fingerprint::of(packet);
+        let &(.., id) = self.arrivals.iter().rev().find(|(known, before, time, _)| {
+            *known == fingerprint
+                && event.time.since(*time) < FORWARDING_TIME
+                && (before.source() == tuple.source()
+                    || before.destination() == tuple.destination()
+                    || packet.is_syn())
+        })?;
+        let (key, same) = Key::of(tuple, event.netns);
+        self.legs.get_mut(&id)?.0.add_alias(tuple, true);
+        self.bound.insert(key, (id, same));
+        Some((id, true))
+    }
+
+    /// The leg that has this tuple, unless the packet starts another connection on it.
+    fn current(&self, tuple: Tuple, event: &Event, packet: &Packet) -> Option<(LegId, bool)> {
+        let (key, same) = Key::of(tuple, event.netns);
+        let &(id, key_is_forward) = self.bound.get(&key)?;
+        let (leg, _) = self.legs.get(&id)?;
+        let starts_anew = match packet.body {
+            Body::Tcp { seq, .. } => packet.is_syn() && leg.isn != Some(seq),
+            _ => tuple.proto != Proto::TCP && event.time.since(leg.last) > DATAGRAM_IDLE,
+        };
+        (!starts_anew).then_some((id, same == key_is_forward))
+    }
+
+    fn open(&mut self, event: &Event, packet: &Packet) -> LegId {
+        let id = LegId(self.next);
+        self.next += 1;
+        self.legs.insert(id, (Leg::new(event.time, packet), event.netns));
+        let fingerprint = Fingerprint::of(packet);
+        if fingerprint.is_distinctive() && !matches!(event.kind, EventKind::Drop(_)) {
+            if self.arrivals.len() == RECENT_ARRIVALS {
+                self.arrivals.pop_front();
+            }
+            self.arrivals.push_back((fingerprint, packet.tuple, event.time, id));
+        }
+        id
+    }
+
+    pub fn leg(&self, id: LegId) -> Option<&Leg> {
+        self.legs.get(&id).map(|(leg, _)| leg)
+    }
+
+    /// Takes a leg out. What follows a closed connection, such as its last ACK, will not open another.
+    pub fn retire(&mut self, id: LegId, now: Time) -> Option<Leg> {
+        let (leg, netns) = self.legs.remove(&id)?;
+        if now.since(self.period_began) > LINGER {
+            self.retired.swap(0, 1);
+            self.retired[0].clear();
+            self.period_began = now;
+        }
+        for alias in &leg.aliases {
+            let (key, _) = Key::of(alias.tuple, netns);
+            if self.bound.get(&key).is_some_and(|&(bound, _)| bound == id) {
+                self.bound.remove(&key);
+                if leg.is_closed() {
+                    self.retired[0].insert(self.bound.hasher().hash_one(key));
+                }
+            }
+        }
+        Some(leg)
+    }
+
+    fn was_retired(&self, tuple: Tuple, netns: NetnsId) -> bool {
+        let hash = self.bound.hasher().hash_one(Key::of(tuple, netns).0);
+        self.retired.iter().any(|keys| keys.contains(&hash))
+    }
+
+    /// In the order in which they began.
+    pub fn into_legs(self) -> Vec<Leg> {
+        let mut legs: Vec<_> = self.legs.into_iter().collect();
+        legs.sort_unstable_by_key(|&(id, _)| id);
+        legs.into_iter().map(|(_, (leg, _))| leg).collect()
+    }
+}
+
+fn is_unicast(address: IpAddr) -> bool {
+    !address.is_multicast() && !matches!(address, IpAddr::V4(v4) if v4.is_broadcast())
+}
+
+impl Conntrack {
+    pub fn translates(&self) -> bool {
+        self.original != self.reply.reversed()
+    }
+
+    /// Whether a packet with this tuple, at any stage of NAT, goes in the entry's original direction. None where
+    /// the entry is not that packet's, but for instance its tunnel's.
+    pub fn direction_of(&self, tuple: Tuple) -> Option<bool> {
+        let (before, after) = (self.original, self.reply.reversed());
+        let fits = |tuple: Tuple| {
+            tuple.proto == before.proto
+                && (tuple.source() == before.source() || tuple.source() == after.source())
+                && (tuple.destination() == before.destination() || tuple.destination() == after.destination())
+        };
+        if fits(tuple) { Some(true) } else { fits(tuple.reversed()).then_some(false) }
+    }
+}
