@@ -1,10 +1,52 @@
 //! `podpath inspect`.
 
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::Context;
+
 use super::Exit;
+use crate::recording::{Reader, Record};
+use crate::render::{self, records};
 
+/// Print all that a recording holds, as JSON lines
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// A recording that `podpath trace -w` wrote
+    #[arg(value_name = "FILE")]
+    file: PathBuf,
+}
 
-pub fn run(_: Args) -> anyhow::Result<Exit> {
-    anyhow::bail!("inspect is not written yet")
+pub fn run(args: Args) -> anyhow::Result<Exit> {
+    match print(&args) {
+        // The reader has seen enough, as `head` does.
+        Err(error)
+            if error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) => {}
+        result => result?,
+    }
+    Ok(Exit::NoFault)
+}
+
+fn print(args: &Args) -> anyhow::Result<()> {
+    let cannot_read = || format!("cannot read {}", args.file.display());
+    let cannot_write = "cannot write to standard output";
+    let reader = Reader::open(&args.file).with_context(cannot_read)?;
+    let mut out = io::BufWriter::new(io::stdout().lock());
+    records::header(reader.header(), &mut out).context(cannot_write)?;
+    let mut whole = false;
+    for record in reader {
+        let record = record.with_context(cannot_read)?;
+        whole |= matches!(record, Record::End(_));
+        records::record(&record, &mut out).context(cannot_write)?;
+    }
+    out.flush().context(cannot_write)?;
+    if !whole {
+        render::warn(format_args!(
+            "{} was cut short, as by a kill or a full disk; this is its whole part",
+            args.file.display()
+        ));
+    }
+    Ok(())
 }

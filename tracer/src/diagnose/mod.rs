@@ -1,7 +1,24 @@
 //! From flows to verdicts: what happened to each flow, why, and what to change.
+//!
+//! `progress` finds the packet that failed, `causes` say why, and `judge` makes a verdict of both. [`analyse`]
+//! does that for whole recordings and [`Live`] for a running trace.
 
+mod analysis;
+mod case;
+mod causes;
+mod crossing;
+mod describe;
+mod finding;
+mod judge;
+mod live;
+mod progress;
 mod report;
+mod scene;
 mod verdict;
+mod words;
 
+pub use analysis::analyse;
+pub use live::{Live, Settled};
 pub use report::{FlowReport, HopEvent, HopReport, HopTunnel, NodeReport, Party, Report};
 pub use verdict::{Cause, Evidence, KernelWords, Outcome, Verdict};
+pub use words::command;

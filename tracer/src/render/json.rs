@@ -56,7 +56,7 @@ impl Flows {
 }
 
 /// JSON lets a string hold DEL, C1 controls and direction overrides as they are. Terminals act on those.
-fn write_escaped(json: &str, out: &mut impl Write) -> io::Result<()> {
+pub(super) fn write_escaped(json: &str, out: &mut impl Write) -> io::Result<()> {
     if json.is_ascii() && !json.contains('\x7f') {
         return out.write_all(json.as_bytes());
     }

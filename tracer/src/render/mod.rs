@@ -8,6 +8,7 @@ mod html;
 mod json;
 mod junit;
 mod page;
+pub mod records;
 mod stream;
 mod terminal;
 mod text;

@@ -1,0 +1,37 @@
+//! `conntrack_full`: there was no room for a new connection's entry. No rule is to blame.
+
+use crate::diagnose::case::Case;
+use crate::diagnose::finding::Finding;
+use crate::diagnose::{Cause, Evidence};
+
+const MAX: &str = "net.netfilter.nf_conntrack_max";
+const COUNT: &str = "net.netfilter.nf_conntrack_count";
+
+pub fn find(case: &Case<'_>) -> Option<Finding> {
+    case.dropped_by_netfilter()?;
+    let event = &case.last.event;
+    // Conntrack runs before routing, and it is not nf_tables that frees the packet.
+    let too_late = case.entered().is_some()
+        && event.route_device.is_some()
+        && case.input().is_some_and(|link| !link.loopback);
+    if event.conntrack.is_some() || event.untracked || too_late || case.site?.function_in(&["nft_"]) {
+        return None;
+    }
+    if case.rise(&["conntrack.drop"]) == 0
+        || case.rise(&["conntrack.drop"]) <= case.rise(&["conntrack.insert_failed"])
+    {
+        return None;
+    }
+    let (count, max) =
+        case.full_states().filter_map(|state| state.sysctl(COUNT).zip(state.sysctl(MAX))).max()?;
+    let what = format!("the conntrack table is full ({count} entries, and {MAX} is {max})");
+    Some(
+        Finding::new(Cause::ConntrackFull, Evidence::Inferred, what)
+            .because("The kernel's count of packets dropped for want of an entry rose. No rule is involved.")
+            .because("kube-proxy sets this limit when it starts: raise its conntrack.maxPerCore too.")
+            .mended_by(
+                &case.node.name,
+                ["sysctl", "-w", &format!("{MAX}={}", max.saturating_mul(2).max(262_144))],
+            ),
+    )
+}

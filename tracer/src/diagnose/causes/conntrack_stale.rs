@@ -1,0 +1,72 @@
+//! `conntrack_stale`: an old conntrack entry still steers a UDP flow where the rules no longer would. The packet
+//! then dies of something else, on this node or another; the entry is what to mend.
+
+use std::sync::Arc;
+
+use crate::diagnose::case::Case;
+use crate::diagnose::finding::Finding;
+use crate::diagnose::{Cause, Evidence};
+use crate::netfilter::{Query, Way};
+use crate::path::Direction;
+use crate::recording::{EventKind, Proto, Snapshot};
+
+/// `IPS_CONFIRMED`: the entry made it into the table.
+const CONFIRMED: u32 = 1 << 3;
+
+pub fn find(case: &Case<'_>) -> Option<Finding> {
+    if case.direction != Direction::Request || case.flow.tuple().proto == Proto::TCP {
+        return None;
+    }
+    let dialled = case.flow.tuple().destination();
+    let (step, entry) = case.trail.steps().find_map(|step| {
+        let on_node = step.event.netns == case.flow.node(step.node).netns && step.packet.tunnel.is_none();
+        let entry = step
+            .entry()
+            .filter(|entry| entry.status & CONFIRMED != 0 && entry.original.destination() == dialled);
+        Some((step, entry.filter(|_| on_node)?))
+    })?;
+    let node = case.flow.node(step.node);
+    let time = step.event.time;
+    let snapshot = node.full_after(node.netns, time).or(node.full_before(node.netns, time))?;
+    let entered = case.trail.steps().filter(|other| {
+        (other.node, other.event.netns, other.event.kind) == (step.node, node.netns, EventKind::Receive)
+            && other.event.time <= time
+    });
+    let input = entered.last().and_then(|other| node.device(&other.event)).map(|link| link.name.as_str());
+    let way = if input.is_some() { Way::Received } else { Way::FromNode };
+    let destinations = |snapshot: &Arc<Snapshot>| {
+        let query = Query { input, host: Some(snapshot), ..Query::new(entry.original, way) };
+        case.scene.rulesets.of(snapshot)?.destinations(&query)
+    };
+    let (today, pinned) = (destinations(snapshot)?, entry.reply.source());
+    if today.contains(&pinned) {
+        return None;
+    }
+    // Rules that were read only after the packet may have changed since it was sent.
+    let earlier = node.full_before(node.netns, time).and_then(destinations);
+    let evidence = if earlier.is_some_and(|then| !then.contains(&pinned)) {
+        Evidence::Replayed
+    } else {
+        Evidence::Inferred
+    };
+    let what = match pinned == dialled {
+        true => format!("an old conntrack entry keeps {dialled} from being sent to a backend"),
+        false => format!(
+            "an old conntrack entry still sends {dialled} to {pinned}, which is no longer its backend"
+        ),
+    };
+    let backends: Vec<String> =
+        today.iter().filter(|&&backend| backend != dialled).map(ToString::to_string).collect();
+    let rules = match backends.is_empty() {
+        true => "The rules now have no backend for it.".to_owned(),
+        false => format!("The rules now send new flows to {}.", backends.join(" or ")),
+    };
+    let family = if dialled.is_ipv6() { "ipv6" } else { "ipv4" };
+    let (proto, service, backend) =
+        (entry.original.proto.to_string(), dialled.ip().to_string(), pinned.ip().to_string());
+    let finding = Finding::new(Cause::ConntrackStale, evidence, what)
+        .because(rules)
+        .because("NAT is decided once for a flow, and a client that keeps sending from one port keeps the entry alive.")
+        .mended_by(&node.name, ["conntrack", "-D", "-f", family, "-p", &proto, "--orig-dst", &service, "--reply-src", &backend]);
+    Some(Finding { node: Some(node.name.clone()), ..finding.dropped() })
+}

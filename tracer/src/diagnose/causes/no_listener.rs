@@ -1,0 +1,102 @@
+//! `no_listener`: the packet reached its address, and nothing there has its port.
+
+use std::net::SocketAddr;
+
+use crate::diagnose::case::Case;
+use crate::diagnose::finding::Finding;
+use crate::diagnose::{Cause, Evidence};
+use crate::path::{Complaint, Direction};
+use crate::recording::{Listener, Proto, Tuple};
+
+const MOST_LISTED: usize = 8;
+
+pub fn find(case: &Case<'_>) -> Option<Finding> {
+    let (packet, tuple) = (&case.last.packet, case.last.packet.tuple);
+    let opens = packet.is_syn() || tuple.proto == Proto::UDP;
+    if !opens || packet.tunnel.is_some() || case.direction != Direction::Request || case.is_in_transit() {
+        return None;
+    }
+    let refused = case.refusal.is_some_and(|refusal| {
+        let first = refusal.first();
+        let closed = first.packet.error().is_none_or(|error| error.complaint() == Complaint::PortUnreachable);
+        closed && first.node == case.last.node && case.departure().is_none()
+    });
+    let functions = ["tcp_v4_rcv", "tcp_v6_rcv", "__udp4_lib_rcv", "__udp6_lib_rcv", "udp_rcv", "udpv6_rcv"];
+    let evidence = match case.site {
+        Some(_) => case.dropped_by(&["NO_SOCKET"], &functions)?,
+        None => Some(Evidence::Inferred).filter(|_| refused)?,
+    };
+    let listeners = case.full_states().next().map(|state| state.listeners.as_slice());
+    let absent = listeners.is_some_and(|all| !all.iter().any(|listener| takes(listener, tuple)));
+    if case.site.is_none_or(|site| site.reason().is_none()) && !refused && !absent {
+        return None;
+    }
+    let proto = tuple.proto.to_string().to_uppercase();
+    let finding = Finding::new(
+        Cause::NoListener,
+        evidence,
+        format!("nothing listens on {proto} {}", tuple.destination()),
+    )
+    .dropped()
+    .because("The packet got there, so the network is not at fault.");
+    let dialled = case.flow.tuple().destination();
+    let finding = finding.noting(
+        (dialled != tuple.destination())
+            .then(|| format!("The client dialled {dialled}, which NAT sends to that address and port.")),
+    );
+    let Some(listeners) = listeners else {
+        return Some(
+            finding.advising("Start the server, or correct the address and port that the client uses."),
+        );
+    };
+    let list = |wanted: &dyn Fn(&Listener) -> bool| {
+        let mut names: Vec<_> = listeners
+            .iter()
+            .filter(|one| one.proto == tuple.proto && wanted(one))
+            .map(|one| (one.port, one.address))
+            .collect();
+        names.sort_unstable();
+        names.dedup();
+        let more = names.len().saturating_sub(MOST_LISTED);
+        let names: Vec<_> = names
+            .iter()
+            .take(MOST_LISTED)
+            .map(|&(port, address)| SocketAddr::new(address, port).to_string())
+            .collect();
+        (!names.is_empty())
+            .then(|| names.join(", ") + &if more > 0 { format!(" and {more} more") } else { String::new() })
+    };
+    Some(match (absent, list(&|listener| listener.port == tuple.dport)) {
+        (true, Some(elsewhere)) => {
+            Finding { what: format!("{}; that port is bound only to {elsewhere}", finding.what), ..finding }
+                .advising(format!(
+                    "Have the server listen on {} too, or on all addresses; or dial the address that it has.",
+                    tuple.dst
+                ))
+        }
+        (false, Some(bound)) => finding
+            .because(format!(
+                "At another time in the trace a server listened on {bound}: it was starting or stopping."
+            ))
+            .advising("See whether the server keeps restarting."),
+        (_, None) => finding
+            .because(match list(&|_| true) {
+                Some(others) => {
+                    format!("No socket there has port {}. {proto} listeners: {others}.", tuple.dport)
+                }
+                None => format!("There is no {proto} listener there at all."),
+            })
+            .advising(format!(
+                "Start the server on port {}, or correct the port that the client or the Service uses.",
+                tuple.dport
+            )),
+    })
+}
+
+/// A socket on `::` takes IPv4 too, unless it has opted out.
+pub fn takes(listener: &Listener, tuple: Tuple) -> bool {
+    let address = listener.address.to_canonical();
+    let any = address.is_unspecified()
+        && (address.is_ipv4() == tuple.dst.is_ipv4() || (address.is_ipv6() && !listener.ipv6_only));
+    listener.proto == tuple.proto && listener.port == tuple.dport && (any || address == tuple.dst)
+}
