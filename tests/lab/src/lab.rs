@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
+use serde_json::Value;
 
 use crate::rules::Dataplane;
-use crate::{Cluster, Family, Finished, Netns, Pod, Podpath, Scratch, Serve, Server, Tools, Trace, wiring};
+use crate::{Cluster, Family, Finished, Netns, Pod, Podpath, Role, Scratch, Serve, Server, Tools, Trace, wiring};
 
 /// The name of the network between the nodes.
 pub const FABRIC: &str = "fabric";
@@ -47,7 +48,9 @@ impl Lab {
             let netns = self.at(&node.name)?;
             wiring::prepare(cluster, netns, true)?;
             (cluster.wiring.uplink)(cluster, node, netns, fabric)?;
-            (cluster.wiring.overlay)(cluster, node, netns)?;
+            if node.role == Role::Member {
+                (cluster.wiring.overlay)(cluster, node, netns)?;
+            }
             cluster.pods_on(node).try_for_each(|pod| self.attach(pod))
         })
     }
@@ -68,6 +71,18 @@ impl Lab {
                 places.get(&node.name).context("a node came after the lab was built")?,
             )
         })
+    }
+
+    /// Does what `kubectl apply` does with NetworkPolicies, and brings the rules up to date.
+    pub fn apply(&mut self, yaml: &str) -> Result<()> {
+        let documents: Vec<Value> = serde_saphyr::from_multiple(yaml).context("the manifest is no YAML")?;
+        for policy in documents.into_iter().filter(|document| !document.is_null()) {
+            ensure!(policy["kind"] == "NetworkPolicy", "the lab cannot apply a {}", policy["kind"]);
+            let same = |old: &Value| ["namespace", "name"].iter().all(|key| old["metadata"][key] == policy["metadata"][key]);
+            self.cluster.policies.retain(|old| !same(old));
+            self.cluster.policies.push(policy);
+        }
+        self.sync()
     }
 
     /// Wires a new pod. No rule knows of it until the next [`Lab::sync`].
@@ -148,12 +163,15 @@ pub struct Recording {
 
 impl Recording {
     /// Ends the traces, and returns their files.
-    pub fn stop(mut self) -> Result<Vec<PathBuf>> {
+    pub fn stop(self) -> Result<Vec<PathBuf>> {
+        Ok(self.finish()?.0)
+    }
+
+    /// Ends the traces, and returns their files and what each printed.
+    pub fn finish(mut self) -> Result<(Vec<PathBuf>, Vec<Finished>)> {
         self.traces.iter_mut().try_for_each(|trace| trace.signal(Signal::SIGINT))?;
-        self.traces
-            .into_iter()
-            .try_for_each(|trace| trace.wait().and_then(Finished::with_verdicts).map(drop))?;
-        Ok(self.files)
+        let ended = self.traces.into_iter().map(|trace| trace.wait()?.with_verdicts());
+        Ok((self.files, ended.collect::<Result<_>>()?))
     }
 }
 

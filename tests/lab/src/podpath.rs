@@ -110,6 +110,13 @@ impl Podpath {
         words.extend(objects.into_iter().flat_map(|objects| ["--objects".as_ref(), objects.as_os_str()]));
         self.run(None, &words)
     }
+
+    /// The NetworkPolicies that `podpath report -o fix` writes.
+    pub fn fix(&self, files: &[PathBuf], objects: &Path) -> Result<String> {
+        let run = self.report(files, Some(objects), &["-o", "fix"])?;
+        ensure!(run.status.success(), "`-o fix` ended with {}: {}", run.status, run.stderr.trim());
+        Ok(run.stdout)
+    }
 }
 
 /// A running `podpath trace`.

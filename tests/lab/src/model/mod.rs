@@ -56,9 +56,20 @@ pub enum Proxy {
     None,
 }
 
+/// How far a machine is part of the cluster.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Member,
+    /// It has a Node object, but the CNI never set it up: it has no tunnel and no rules, and no peer knows it.
+    NotSetUp,
+    /// A machine beside the nodes.
+    Outsider,
+}
+
 #[derive(Clone, Debug)]
 pub struct Node {
     pub name: String,
+    pub role: Role,
     pub nic: String,
     /// Its address with the subnet's length. The subnet's first address is its gateway.
     pub address: Dual<IpNet>,
@@ -123,7 +134,11 @@ impl Cluster {
     }
 
     /// Adds a node, and deals it an address and a block.
-    pub fn node(mut self, name: &str) -> Self {
+    pub fn node(self, name: &str) -> Self {
+        self.machine(name, Role::Member)
+    }
+
+    pub fn machine(mut self, name: &str, role: Role) -> Self {
         let index = self.nodes.len() as u32;
         let subnet = if self.wiring.underlay == Underlay::Switched { 0 } else { index + 1 };
         let address = self.node_range.map(|range| address::subnet(range, subnet, 10 + index, 8));
@@ -132,7 +147,7 @@ impl Cluster {
             Cni::Calico => address::subnet(range, (81 + 57 * index) % 256, 192, 6),
             Cni::Canal | Cni::Flannel => address::subnet(range, index, 0, 8),
         });
-        self.nodes.push(Node { name: name.into(), nic: "eth0".into(), address, block });
+        self.nodes.push(Node { name: name.into(), role, nic: "eth0".into(), address, block });
         self
     }
 
@@ -191,7 +206,7 @@ impl Cluster {
     }
 
     pub fn peers<'a>(&'a self, node: &'a Node) -> impl Iterator<Item = &'a Node> {
-        self.nodes.iter().filter(move |peer| peer.name != node.name)
+        self.nodes.iter().filter(move |peer| peer.name != node.name && peer.role == Role::Member)
     }
 
     pub fn pods_on<'a>(&'a self, node: &'a Node) -> impl Iterator<Item = &'a Pod> {

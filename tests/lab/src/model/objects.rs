@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Map, Value, json};
 
-use super::{Cluster, Family, Node, Pod, Service, address};
+use super::{Cluster, Family, Node, Pod, Role, Service, address};
 use crate::wiring::{Cni, Encapsulation, tunnel_mac};
 
 impl Cluster {
@@ -15,8 +15,8 @@ impl Cluster {
         let namespaces: BTreeSet<_> =
             of_pods.chain(of_services).chain(["default", "kube-system", "kube-public"]).collect();
 
-        let mut items: Vec<Value> =
-            self.nodes.iter().zip(0..).map(|(node, i)| self.node_object(node, i)).collect();
+        let nodes = self.nodes.iter().filter(|node| node.role != Role::Outsider);
+        let mut items: Vec<Value> = nodes.zip(0..).map(|(node, i)| self.node_object(node, i)).collect();
         items.extend(namespaces.into_iter().map(|name| {
             let metadata = json!({"name": name, "labels": self.labels_of_namespace(name)});
             json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
@@ -33,6 +33,9 @@ impl Cluster {
     /// What the CNI writes on a Node object.
     pub fn annotations(&self, node: &Node) -> Map<String, Value> {
         let mut annotations = Map::new();
+        if node.role != Role::Member {
+            return annotations;
+        }
         let mut note = |key: String, value: String| annotations.insert(key, value.into());
         if self.wiring.cni != Cni::Calico {
             let vni = if let Encapsulation::Vxlan { vni, .. } = self.wiring.encapsulation { vni } else { 0 };

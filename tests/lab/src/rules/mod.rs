@@ -1,17 +1,19 @@
 //! The rules that Felix, flannel and kube-proxy would write for a cluster, and their way into a namespace.
 
 mod calico;
+pub mod firewalld;
 mod flannel;
 mod kube_proxy;
 mod kube_proxy_ipvs;
 mod kube_proxy_nft;
 mod ruleset;
+pub mod ufw;
 
 use anyhow::Result;
 
 use self::ruleset::Ruleset;
 use crate::wiring::Cni;
-use crate::{Cluster, Dual, Family, Netns, Node, Proxy};
+use crate::{Cluster, Dual, Family, Netns, Node, Proxy, Role};
 
 /// One node's rules. Like the real programs it rewrites only what changed, and leaves other rules alone.
 pub struct Dataplane {
@@ -27,7 +29,7 @@ impl Default for Dataplane {
 impl Dataplane {
     /// Brings the rules in `netns` up to date with the cluster.
     pub fn sync(&mut self, cluster: &Cluster, node: &Node, netns: &Netns) -> Result<()> {
-        for &family in cluster.families() {
+        for &family in cluster.families().iter().filter(|_| node.role == Role::Member) {
             let wanted = render(cluster, node, family);
             let loaded = family.pick(&mut self.loaded.v4, &mut self.loaded.v6);
             wanted.load(loaded, &cluster.backend.iptables(family), netns)?;

@@ -1,12 +1,13 @@
 //! A client that makes one attempt and says what it saw.
 
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read};
 use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use socket2::{Domain, Protocol, Socket, Type};
 
+use super::connection::{Connection, exchange};
 use crate::pace::{patience, silence};
 use crate::{Family, Netns};
 
@@ -119,7 +120,7 @@ impl Client {
             from = socket.local_addr()?;
             connected?;
             match self.kind {
-                Kind::Tcp => self.converse(&socket),
+                Kind::Tcp => exchange(&socket, &self.payload, self.wait(Seen::Silence)),
                 Kind::Udp => self.ask(&socket, &self.payload, |_| true),
                 Kind::OneWay => socket.send(&self.payload).map(|_| Seen::Sent),
                 Kind::Ping => self.echo(&socket),
@@ -140,6 +141,11 @@ impl Client {
         socket.set_write_timeout(Some(patience()))?;
         socket.set_tcp_nodelay(true)?;
         Ok(socket.into())
+    }
+
+    /// Connects, and holds a conversation that fails or not as a [`Connection`]'s calls do.
+    pub fn talk(&self, netns: &Netns, talk: impl FnOnce(&Connection) -> Result<()>) -> Result<Attempt> {
+        Connection::new(self.connect(netns)?, self.wait(Seen::Silence))?.talk(talk)
     }
 
     fn wait(&self, giving_up_as: Seen) -> Duration {
@@ -176,26 +182,6 @@ impl Client {
         Ok(socket)
     }
 
-    fn converse(&self, mut socket: &Socket) -> io::Result<Seen> {
-        let wait = Some(self.wait(Seen::Silence));
-        socket.set_read_timeout(wait)?;
-        socket.set_write_timeout(wait)?;
-        let mut echo = vec![0; self.payload.len()];
-        // The echo of a large request comes while that is still being sent.
-        let (written, read) = std::thread::scope(|scope| {
-            let mut writer = socket;
-            let writing = scope.spawn(move || writer.write_all(&self.payload));
-            let read = socket.read_exact(&mut echo);
-            (writing.join().unwrap_or(Ok(())), read)
-        });
-        match read.and(written) {
-            Ok(()) if echo == self.payload => Ok(Seen::Answered),
-            Ok(()) => Err(io::Error::other("the echo differs from the request")),
-            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(Seen::Silence),
-            Err(error) => Err(error),
-        }
-    }
-
     fn ask(
         &self,
         mut socket: &Socket,
@@ -227,7 +213,7 @@ impl Client {
     }
 }
 
-fn interpret(error: io::Error) -> io::Result<Seen> {
+pub(super) fn interpret(error: io::Error) -> io::Result<Seen> {
     Ok(match error.kind() {
         ErrorKind::TimedOut | ErrorKind::WouldBlock => Seen::Timeout,
         ErrorKind::ConnectionRefused => Seen::Refused,

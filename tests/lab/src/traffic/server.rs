@@ -19,6 +19,8 @@ const TICK: Duration = Duration::from_millis(200);
 pub enum Serve {
     /// TCP: sends back all that it gets.
     Tcp,
+    /// TCP: the same, but each time only after a second and a half.
+    Slow,
     /// TCP: reads, and never says anything.
     Mute,
     /// TCP: answers the first message of a connection and no other, like a server that hangs after TLS.
@@ -106,18 +108,22 @@ fn converse(mut stream: TcpStream, serve: Serve, state: &State) -> io::Result<()
     stream.set_read_timeout(Some(TICK))?;
     stream.set_nodelay(true)?;
     let mut buffer = vec![0; 1 << 16];
+    let sound = matches!(serve, Serve::Tcp | Serve::Slow);
     let mut answers = serve != Serve::Mute;
     while !state.stopped.load(Ordering::Relaxed) {
         match stream.read(&mut buffer) {
-            Ok(0) if serve == Serve::Tcp => break,
+            Ok(0) if sound => break,
             // A server that hangs does not close either.
             Ok(0) => std::thread::sleep(TICK),
             Ok(length) => {
                 state.received.fetch_add(length, Ordering::Relaxed);
+                if serve == Serve::Slow {
+                    std::thread::sleep(Duration::from_millis(1500));
+                }
                 if answers {
                     stream.write_all(&buffer[..length])?;
                 }
-                answers &= serve == Serve::Tcp;
+                answers &= sound;
             }
             Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
             Err(error) => return Err(error),

@@ -1,0 +1,196 @@
+//! Holds a JSON report against what the clients sent and what their scenario expects.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use serde_json::Value;
+
+use super::{Flow, Stage};
+use crate::{Attempt, Finished, Seen};
+
+#[derive(Clone, Debug)]
+pub(super) enum Check {
+    Has(&'static str, String),
+    Lacks(&'static str),
+    Says(&'static str, String),
+    Policies(BTreeSet<String>),
+    Via(&'static [&'static str]),
+    RuleInPlace,
+}
+
+/// One connection that a scenario made, and its checks with their placeholders filled in.
+pub(super) struct Sent<'a> {
+    pub flow: &'a Flow,
+    pub attempt: Attempt,
+    checks: Vec<Check>,
+}
+
+impl<'a> Sent<'a> {
+    /// Fills the placeholders now, for a pod may be gone by the time of the report.
+    pub fn new(flow: &'a Flow, attempt: Attempt, stage: &Stage) -> Result<Self> {
+        let fill = |check: &Check| {
+            Ok(match check {
+                Check::Has(pointer, value) => Check::Has(pointer, stage.fill(value)?),
+                Check::Says(pointer, phrase) => Check::Says(pointer, stage.fill(phrase)?),
+                other => other.clone(),
+            })
+        };
+        let checks = if flow.sometimes && attempt.seen == Seen::Answered {
+            vec![Check::Has("/verdict/outcome", "delivered".into())]
+        } else {
+            flow.checks.iter().map(fill).collect::<Result<_>>()?
+        };
+        Ok(Self { flow, attempt, checks })
+    }
+
+    pub fn expects(&self, outcome: &str) -> bool {
+        self.checks.iter().any(|check| matches!(check, Check::Has("/verdict/outcome", it) if it == outcome))
+    }
+
+    pub fn failed(&self) -> bool {
+        !self.expects("delivered") && !self.expects("unknown")
+    }
+
+    /// A flow is named by the addresses that its client used.
+    pub fn is(&self, flow: &Value) -> bool {
+        let Attempt { from, to, .. } = self.attempt;
+        let has = |field: &str, address| flow[field].as_str().and_then(|it| it.parse().ok()) == Some(address);
+        let ports = match to.port() {
+            0 => flow["proto"].as_str().is_some_and(|proto| proto.starts_with("icmp")),
+            port => flow["dport"] == port && flow["sport"] == from.port(),
+        };
+        // A socket that was refused has forgotten its address.
+        ports && has("dst", to.ip()) && (from.ip().is_unspecified() || has("src", from.ip()))
+    }
+}
+
+/// What must hold with the Kubernetes objects, or without them too.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Depth {
+    Whole,
+    Gist,
+}
+
+pub(super) fn flows_of(report: &Value) -> &[Value] {
+    report["flows"].as_array().map_or(&[], Vec::as_slice)
+}
+
+/// Everything that is wrong with a report.
+pub(super) fn report(run: &Finished, sent: &[Sent<'_>], depth: Depth, stage: &Stage) -> Result<Vec<String>> {
+    let (report, mut problems) = (run.json()?, Vec::new());
+    let flows = flows_of(&report);
+    for one in sent {
+        let name = format!("{} → {}", one.flow.from, one.attempt.to);
+        match flows.iter().filter(|flow| one.is(flow)).collect::<Vec<_>>()[..] {
+            [flow] => {
+                let checks = one.checks.iter().filter(|check| depth == Depth::Whole || check.is_gist());
+                let wrong: Vec<_> = checks.filter_map(|check| check.complaint(flow, stage)).collect();
+                if !wrong.is_empty() {
+                    problems.push(format!("{name}: {}; it says {}", wrong.join("; "), gist(flow)));
+                }
+            }
+            ref found => problems.push(format!("{name}: one connection is {} flows", found.len())),
+        }
+    }
+    for flow in flows.iter().filter(|flow| !sent.iter().any(|one| one.is(flow))) {
+        let end = |address: &str, port: &str| format!("{} port {}", text(&flow[address]), flow[port]);
+        problems.push(format!("no client made {} → {}: {}", end("src", "sport"), end("dst", "dport"), gist(flow)));
+    }
+    let unsure = sent.iter().any(|one| one.expects("unknown"));
+    let code = if sent.iter().any(Sent::failed) { 1 } else { 3 * i32::from(unsure) };
+    if problems.is_empty() && run.status.code() != Some(code) {
+        problems.push(format!("report ended with {}, not {code}", run.status));
+    }
+    problems.dedup();
+    Ok(problems)
+}
+
+fn gist(flow: &Value) -> String {
+    format!("\"{}\"", text(&flow["verdict"]["summary"]))
+}
+
+/// All the text in a value.
+fn text(value: &Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) => text.clone(),
+        Value::Array(items) => items.iter().map(text).collect::<Vec<_>>().join("\n"),
+        Value::Object(fields) => fields.values().map(text).collect::<Vec<_>>().join("\n"),
+        other => other.to_string(),
+    }
+}
+
+impl Check {
+    fn is_gist(&self) -> bool {
+        matches!(self, Self::Has(..) | Self::Policies(_) | Self::Via(_))
+    }
+
+    fn complaint(&self, flow: &Value, stage: &Stage) -> Option<String> {
+        let at = |pointer: &str| flow.pointer(pointer).map(text).unwrap_or_default();
+        let name = |pointer: &str| pointer.trim_start_matches("/verdict/").trim_start_matches('/').replace('/', ".");
+        match self {
+            Self::Has(pointer, wanted) => {
+                let found = at(pointer);
+                let fits = |it: &str| it.strip_suffix('*').map_or(found == it, |start| found.starts_with(start));
+                let shown = if found.is_empty() { "absent" } else { &found };
+                (!wanted.split('|').any(fits)).then(|| format!("{} is {shown}, not {wanted}", name(pointer)))
+            }
+            Self::Lacks(pointer) => {
+                flow.pointer(pointer).map(|found| format!("{} is {found}, not absent", name(pointer)))
+            }
+            Self::Says(pointer, phrase) => {
+                // What is said in words, and not what merely stands in the rules on the way.
+                let said = match *pointer {
+                    "/verdict" => text(&["summary", "why", "fix"].map(|part| flow["verdict"][part].clone()).into()),
+                    _ => at(pointer),
+                };
+                (!mentions(&said, phrase)).then(|| format!("{} lacks `{phrase}`", name(pointer)))
+            }
+            Self::Policies(wanted) => {
+                let found: BTreeSet<_> = at("/verdict/policies").lines().map(String::from).collect();
+                (found != *wanted).then(|| format!("policies are {found:?}, not {wanted:?}"))
+            }
+            Self::Via(wanted) => {
+                let hops = flow["hops"].as_array().into_iter().flatten();
+                let mut found: Vec<_> =
+                    hops.filter(|hop| hop["direction"] == "request").map(|hop| text(&hop["node"])).collect();
+                found.dedup();
+                (found != *wanted).then(|| format!("the request passes {found:?}, not {wanted:?}"))
+            }
+            Self::RuleInPlace => {
+                let [table, chain, index, claimed] =
+                    ["table", "chain", "index", "text"].map(|part| at(&format!("/verdict/rule/{part}")));
+                let listed = stage.run(&at("/verdict/node"), &format!("<iptables> -w -t {table} -S {chain}"));
+                let rules = listed.iter().flat_map(|it| it.lines()).filter(|line| line.starts_with("-A "));
+                let found = rules.zip(1..).find(|(_, n)| n.to_string() == index).map_or("", |(rule, _)| rule);
+                (claimed.is_empty() || !found.ends_with(&claimed))
+                    .then(|| format!("rule {index} of {chain} is `{found}`, not `{claimed}`"))
+            }
+        }
+    }
+}
+
+/// Whether one of the phrases that `|` parts stands in the text as whole words, or as a stem with `*`.
+pub(super) fn mentions(text: &str, phrases: &str) -> bool {
+    let text = text.split_whitespace().collect::<Vec<_>>().join(" ").to_lowercase();
+    phrases.to_lowercase().split('|').any(|phrase| {
+        let stem = phrase.trim_end_matches('*');
+        text.match_indices(stem).any(|(start, _)| {
+            let (before, after) = (&text[..start], &text[start + stem.len()..]);
+            !before.ends_with(char::is_alphanumeric) && (stem != phrase || !after.starts_with(char::is_alphanumeric))
+        })
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::mentions;
+
+    #[test]
+    fn a_phrase_counts_only_as_whole_words() {
+        assert!(mentions("A tc filter\n  drops it", "TC filter drops"));
+        assert!(mentions("it was retransmitted", "resent|retransmi*"));
+        assert!(!mentions("TCP to 10.42.0.80", "tc"));
+        assert!(!mentions("TCP to 10.42.0.80", "10.42.0.8"));
+    }
+}

@@ -1,0 +1,88 @@
+//! A scenario's lab while it runs: what its steps act on.
+
+use std::any::Any;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+
+use anyhow::{Context, Result, ensure};
+
+use super::placeholder::Placeholders;
+use super::{Plan, needs};
+use crate::pace::wait_until;
+use crate::{Lab, Protocol, Recording, Serve};
+
+pub struct Stage {
+    pub(super) recording: Option<Recording>,
+    held: Mutex<Vec<Box<dyn Any + Send>>>,
+    pub lab: Lab,
+    pub plan: Plan,
+}
+
+impl Stage {
+    pub(super) fn new(lab: Lab, plan: Plan) -> Self {
+        Self { recording: None, held: Mutex::default(), lab, plan }
+    }
+
+    /// The text with its placeholders filled in.
+    pub fn fill(&self, text: &str) -> Result<String> {
+        Placeholders { cluster: &self.lab.cluster, plan: &self.plan }.fill(text)
+    }
+
+    pub fn run(&self, place: &str, script: &str) -> Result<String> {
+        self.lab.at(place)?.run(&self.fill(script)?)
+    }
+
+    /// In a scenario over UDP, the TCP echo server is a UDP one.
+    pub fn serve(&self, place: &str, serve: Serve, port: u16) -> Result<()> {
+        let datagrams = serve == Serve::Tcp && self.plan.protocol == Protocol::Udp;
+        self.hold(self.lab.serve(place, if datagrams { Serve::Udp } else { serve }, port)?);
+        Ok(())
+    }
+
+    /// Keeps a server, a connection or anything else until the scenario ends.
+    pub fn hold(&self, thing: impl Any + Send) {
+        self.held.lock().unwrap_or_else(PoisonError::into_inner).push(Box::new(thing));
+    }
+
+    /// Takes back the last thing of this type that is held.
+    pub fn take<T: Any>(&self) -> Option<T> {
+        let mut held = self.held.lock().unwrap_or_else(PoisonError::into_inner);
+        let position = held.iter().rposition(|thing| thing.is::<T>())?;
+        held.remove(position).downcast().ok().map(|thing| *thing)
+    }
+
+    /// Waits until one of the running traces has printed this text.
+    pub fn wait_for_live_verdict(&self, text: &str) -> Result<()> {
+        let (Some(recording), text) = (&self.recording, self.fill(text)?) else { return Ok(()) };
+        wait_until(&format!("a running trace to print `{text}`"), || {
+            let printed: Result<String> = recording.traces.iter().map(|trace| trace.stdout()).collect();
+            Ok(printed?.contains(&text))
+        })
+    }
+
+    /// Sets a sysctl of the whole machine until the scenario ends. Only a disposable VM allows that.
+    pub fn machine_sysctl(&self, name: &str, value: &str) -> Result<()> {
+        ensure!(needs::disposable(), "{name} holds for the whole machine, so the lab does not set it");
+        let path = Path::new("/proc/sys").join(name.replace('.', "/"));
+        let before = std::fs::read_to_string(&path).with_context(|| format!("cannot read {name}"))?;
+        std::fs::write(&path, value).with_context(|| format!("cannot set {name}={value}"))?;
+        self.hold(Restore(path, before));
+        Ok(())
+    }
+}
+
+impl Drop for Stage {
+    fn drop(&mut self) {
+        // Last first, so that a sysctl that was set twice gets its first value back.
+        let held = self.held.get_mut().unwrap_or_else(PoisonError::into_inner);
+        held.drain(..).rev().for_each(drop);
+    }
+}
+
+struct Restore(PathBuf, String);
+
+impl Drop for Restore {
+    fn drop(&mut self) {
+        std::fs::write(&self.0, &self.1).ok();
+    }
+}

@@ -1,0 +1,149 @@
+//! Single rules that stand for no NetworkPolicy: in each backend and hook, in the pod, and on the tunnel's packet.
+
+use crate::scenario::Variant::{Ipv6, Service, Udp};
+use crate::scenario::{A, B, CLIENT, Flow, Scenario, WEB, from};
+use crate::{Backend, Pod, Seen, Serve};
+
+const TO_WEB: &str = "-p <proto> --dport <port>";
+
+/// A drop by the first rule of a built-in chain.
+fn by_first_rule(flow: Flow, node: &str, table: &str, chain: &str) -> Flow {
+    flow.dropped("firewall", node).rule("<backend>", table, chain).index(1).rule_says("DROP")
+}
+
+fn to_kubelet(name: &str, about: &str) -> Scenario {
+    Scenario::new(name, about).serve(B, Serve::Tcp, 10250)
+}
+
+pub(super) fn forward_dropped() -> Scenario {
+    Scenario::new("forward-dropped", "a rule ahead of the CNI's drops what the node forwards")
+        .run(B, format!("<iptables> -I FORWARD {TO_WEB} -j DROP"))
+        .flow(by_first_rule(from(CLIENT), B, "filter", "FORWARD").rule_in_place().mended_on(B))
+}
+
+pub(super) fn reply_dropped() -> Scenario {
+    Scenario::new("reply-dropped", "the request arrives, and a rule on the client's node drops the reply")
+        .run(A, "<iptables> -I FORWARD -s <web> -j DROP")
+        .flow(by_first_rule(from(CLIENT), A, "filter", "FORWARD").on_reply().rule_in_place().mended_on(A))
+}
+
+pub(super) fn rule_in_pod() -> Scenario {
+    Scenario::new("rule-in-pod", "a sidecar's rule inside the server's pod")
+        .run(WEB, format!("<iptables> -A INPUT {TO_WEB} -j DROP"))
+        .flow(by_first_rule(from(CLIENT), B, "filter", "INPUT").says("pod"))
+}
+
+pub(super) fn tunnel_packet_dropped() -> Scenario {
+    Scenario::new("tunnel-packet-dropped", "the server's node drops the packet around the flow's")
+        .run(B, "<iptables> -I INPUT -p udp --dport <tunnel.port> -j DROP")
+        .flow(by_first_rule(from(CLIENT), B, "filter", "INPUT").summary_says("<tunnel.port>").mended_on(B))
+}
+
+fn hooks() -> Vec<Scenario> {
+    let input = to_kubelet("input-dropped", "a rule drops the kubelet's port")
+        .run(B, "<iptables> -A INPUT -p <proto> --dport 10250 -j DROP")
+        .flow(from(CLIENT).to(B, 10250).dropped("firewall", B).rule("<backend>", "filter", "INPUT").rule_in_place());
+    vec![
+        input.also("legacy").backend(Backend::Legacy),
+        input.also("ipv6").over_ipv6(),
+        input.core(),
+        to_kubelet("input-reset", "a rule answers with a reset, although the kubelet listens")
+            .run(B, "<iptables> -I INPUT -p tcp --dport 10250 -j REJECT --reject-with tcp-reset")
+            .flow(from(A).to(B, 10250).refused("firewall", B).rule("<backend>", "filter", "INPUT").index(1)),
+        to_kubelet("input-spares-client", "the same port is dropped, but only for others")
+            .run(B, "<iptables> -I INPUT ! -s <node-a> -p tcp --dport 10250 -j DROP")
+            .flow(from(A).to(B, 10250).delivered(B)),
+        Scenario::new("output-dropped", "a host client's packet never reaches a device")
+            .behind_service()
+            .run(A, format!("<iptables> -I OUTPUT {TO_WEB} -j DROP"))
+            .flow(by_first_rule(from(A), A, "filter", "OUTPUT").mended_on(A)),
+        to_kubelet("output-reply-dropped", "the server's node drops its own reply")
+            .run(B, "<iptables> -I OUTPUT -p tcp --sport 10250 -j DROP")
+            .flow(by_first_rule(from(A).to(B, 10250), B, "filter", "OUTPUT").on_reply().mended_on(B)),
+        Scenario::new("raw-dropped", "a rule ahead of conntrack")
+            .run(B, format!("<iptables> -t raw -I PREROUTING {TO_WEB} -j DROP"))
+            .flow(by_first_rule(from(CLIENT), B, "raw", "PREROUTING")),
+        Scenario::new("marked-then-dropped", "one table marks the packet, and a later hook drops by the mark")
+            .run(A, format!("<iptables> -t mangle -I FORWARD {TO_WEB} -j MARK --or-mark 0x20"))
+            .run(A, "<iptables> -t mangle -I POSTROUTING -o <tunnel> -m mark --mark 0x20/0x20 -j DROP")
+            .flow(by_first_rule(from(CLIENT), A, "mangle", "POSTROUTING")),
+        Scenario::new("tunnel-packet-not-let-out", "the client's node drops the packet around the flow's")
+            .run(A, "<iptables> -I OUTPUT -p udp --dport <tunnel.port> -j DROP")
+            .flow(by_first_rule(from(CLIENT), A, "filter", "OUTPUT").summary_says("<tunnel.port>").mended_on(A)),
+    ]
+}
+
+fn backends() -> Vec<Scenario> {
+    let in_other = |name, about, cluster, other: &str| {
+        Scenario::new(name, about)
+            .backend(cluster)
+            .run(B, format!("{other} -P FORWARD DROP"))
+            .flow(from(CLIENT).dropped("firewall", B).rule(other, "filter", "FORWARD").lacks("/verdict/rule/index"))
+    };
+    let native = "nft add table inet edge
+        nft 'add set inet edge closed { type inet_proto . inet_service; flags interval; elements = { <proto> . 8000-8999 }; }'
+        nft 'add chain inet edge to-pods; add rule inet edge to-pods meta l4proto icmp accept'
+        nft add rule inet edge to-pods meta l4proto . th dport @closed counter drop
+        nft 'add chain inet edge forward { type filter hook forward priority 5; }'
+        nft 'add rule inet edge forward iifname vmap { <tunnel> : jump to-pods, lo : accept }'";
+    let native = Scenario::new("nftables-dropped", "a native table, with a verdict map and a set of ranges")
+        .run(B, native)
+        .flow(from(CLIENT).dropped("firewall", B).rule("nftables", "edge", "to-pods").index(2).rule_says("closed"));
+    let in_pod = "nft 'add table inet mesh; add chain inet mesh out { type filter hook output priority 0; policy drop; }'";
+    vec![
+        in_other("legacy-accepts-nft-drops", "the containers write one backend, the host the other", Backend::Legacy, "iptables-nft"),
+        in_other("nft-accepts-legacy-drops", "the same, the other way round", Backend::Nft, "iptables-legacy").core(),
+        native.also("ipv6").over_ipv6(),
+        native,
+        rule_in_pod().also("legacy").backend(Backend::Legacy),
+        Scenario::new("nftables-in-pod", "a chain's policy in the server's pod drops the reply")
+            .run(WEB, in_pod)
+            .flow(from(CLIENT).dropped("firewall", B).on_reply().rule("nftables", "mesh", "out")),
+    ]
+}
+
+fn hard_to_name() -> Vec<Scenario> {
+    let by_chance = |chance| format!("<iptables> -I FORWARD {TO_WEB} -m statistic --mode random --probability {chance} -j DROP");
+    vec![
+        Scenario::new("unknown-interface", "Calico's dispatch chain lacks a new pod's veth")
+            .step(|stage| stage.lab.add_pod(Pod::new("shop/new", B)))
+            .serve("new", Serve::Tcp, 8080)
+            .flow(from(CLIENT).delivered(B))
+            .flow(from(CLIENT).to("new", 8080).dropped("firewall", B).rule_says("Unknown interface").policies(&[]).says("<new.veth>")),
+        Scenario::new("peer-not-allowed", "Calico does not take the client's node for one of its own")
+            .run(B, "ipset del cali40all-vxlan-net <node-a>")
+            .flow(from(CLIENT).dropped("firewall", B).rule("<backend>", "filter", "cali-INPUT").rule_in_place().summary_says("4789")),
+        Scenario::new("blocklist", "the client is in an IP set")
+            .run(B, "ipset create banned hash:net && ipset add banned <node-a.block>")
+            .run(B, "<iptables> -I FORWARD -m set --match-set banned src -j DROP")
+            .flow(by_first_rule(from(CLIENT), B, "filter", "FORWARD").rule_says("banned")),
+        Scenario::new("counters-choose", "two rules drop by chance, and only the second one's counter moves")
+            .run(B, by_chance("1"))
+            .run(B, by_chance("0"))
+            .flow(by_first_rule(from(CLIENT), B, "filter", "FORWARD").index(2)),
+        Scenario::new("short-lived-rule", "the rule comes and goes within the trace")
+            .start_traces()
+            .run(B, format!("<iptables> -I FORWARD {TO_WEB} -m comment --comment nightly -j DROP"))
+            .flow(by_first_rule(from(CLIENT), B, "filter", "FORWARD").rule_says("nightly"))
+            .step(|stage| stage.wait_for_live_verdict("nightly"))
+            .run(B, "<iptables> -D FORWARD 1")
+            .flow(from(CLIENT).delivered(B))
+            .unmendable(),
+        Scenario::new("dropped-midway", "the handshake passes, and a rule drops the data")
+            .run(B, "<iptables> -I FORWARD -p tcp --dport <port> --tcp-flags PSH PSH -j DROP")
+            .flow(by_first_rule(from(CLIENT), B, "filter", "FORWARD").seeing(Seen::Silence)),
+    ]
+}
+
+pub(super) fn all() -> Vec<Scenario> {
+    [
+        forward_dropped().and(&[Udp, Service]),
+        reply_dropped().core().and(&[Udp, Ipv6, Service]),
+        rule_in_pod().and(&[]),
+        tunnel_packet_dropped().and(&[Ipv6]),
+        hooks(),
+        backends(),
+        hard_to_name(),
+    ]
+    .concat()
+}

@@ -1,0 +1,93 @@
+//! A known fault on a network drawn from a seed, so that no verdict can lean on an address, a port or a name.
+
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+
+use super::{firewall, healthy, policy, routing, server, tunnel, underlay};
+use crate::scenario::Scenario;
+use crate::wiring::Encapsulation;
+use crate::{Calico, Dual, Wiring};
+
+const ANY: &[Wiring] = &[Wiring::CALICO, Wiring::CANAL, Wiring::DIRECT, Wiring::FLANNEL];
+const WITH_POLICY: &[Wiring] = &[Wiring::CALICO, Wiring::CANAL, Wiring::DIRECT];
+const WITH_VXLAN: &[Wiring] = &[Wiring::CALICO, Wiring::CANAL, Wiring::FLANNEL];
+
+type Fault = (fn() -> Scenario, &'static [Wiring]);
+
+const FAULTS: [Fault; 14] = [
+    (healthy::pod_to_pod, ANY),
+    (policy::ingress_denied, WITH_POLICY),
+    (policy::egress_denied, WITH_POLICY),
+    (firewall::forward_dropped, ANY),
+    (firewall::reply_dropped, ANY),
+    (firewall::rule_in_pod, ANY),
+    (firewall::tunnel_packet_dropped, WITH_VXLAN),
+    (routing::forwarding_off, ANY),
+    (routing::blackhole, ANY),
+    (tunnel::no_fdb_entry, WITH_VXLAN),
+    (tunnel::wrong_vni, WITH_VXLAN),
+    (underlay::eats_tunnel, WITH_VXLAN),
+    (server::no_listener, ANY),
+    (server::no_endpoints, ANY),
+];
+
+/// Some of them suggest the wrong kind of device.
+const NICS: [&str; 6] = ["eth0", "ens192", "enp3s0f1", "veth0", "tunl9", "cni1"];
+const TUNNELS: [Dual<&str>; 4] = [
+    Dual { v4: "vxlan.calico", v6: "vxlan-v6.calico" },
+    Dual { v4: "flannel.1", v6: "flannel-v6.1" },
+    Dual { v4: "overlay0", v6: "overlay1" },
+    Dual { v4: "eth5", v6: "eth6" },
+];
+const RELEASES: [Calico; 5] = [Calico::V3_27, Calico::V3_28, Calico::V3_29, Calico::V3_30, Calico::V3_32];
+
+/// The list has one seed for each fault.
+pub(super) fn all() -> Vec<Scenario> {
+    (0..FAULTS.len() as u64).map(draw).collect()
+}
+
+pub(super) fn draw(seed: u64) -> Scenario {
+    let rng = &mut StdRng::seed_from_u64(seed);
+    let (fault, wirings) = FAULTS[(seed % FAULTS.len() as u64) as usize];
+    let (mut wiring, nics) = (pick(rng, wirings), [(); 3].map(|()| pick(rng, &NICS)));
+    if let Encapsulation::Vxlan { port, vni } = &mut wiring.encapsulation {
+        let unusual = rng.random_range(20_000..30_000);
+        (*port, *vni) = (pick(rng, &[4789, 8472, unusual]), rng.random_range(100..1 << 24));
+        wiring.tunnel = pick(rng, &TUNNELS);
+    }
+    let mut scenario = fault()
+        .wiring(wiring)
+        .calico(pick(rng, &RELEASES))
+        .ports(rng.random_range(54..4000), rng.random_range(9000..20_000))
+        .edit(move |mut cluster| {
+            cluster.nodes.iter_mut().zip(nics).for_each(|(node, nic)| node.nic = nic.into());
+            cluster
+        });
+
+    // Three ranges that do not overlap.
+    let mut range = |part: u8| {
+        let (ten, shared) = (80 * part + rng.random_range(0..80), 64 + 20 * part + rng.random_range(0..20));
+        let start = pick(rng, &[[10, ten], [100, shared], [172, 16 + 5 * part + ten % 5]]);
+        Dual::ranges(start, 0x100 * u16::from(part + 1) + u16::from(ten))
+    };
+    let cluster = &mut scenario.plan.empty;
+    (cluster.node_range, cluster.pod_range, cluster.service_range) = (range(0), range(1), range(2));
+
+    let mut about = scenario.name.clone();
+    let variants: [(&str, fn(Scenario) -> Scenario); 3] = [
+        (", over UDP", Scenario::over_udp),
+        (", over IPv6", Scenario::over_ipv6),
+        (", behind a Service", Scenario::behind_service),
+    ];
+    for (words, vary) in variants {
+        if rng.random_bool(0.4) {
+            (scenario, about) = (vary(scenario), about + words);
+        }
+    }
+    (scenario.name, scenario.about) = (format!("random-{seed}"), about);
+    scenario
+}
+
+fn pick<T: Copy>(rng: &mut StdRng, choices: &[T]) -> T {
+    choices[rng.random_range(0..choices.len())]
+}
