@@ -86,6 +86,7 @@ pub struct Span {
 
 impl Span {
     pub const ALL: Self = Self { low: 0, high: u128::MAX };
+    pub const PORTS: Self = Self { low: 1, high: 0xffff };
 
     pub fn one(value: impl Into<u128>) -> Self {
         let value = value.into();

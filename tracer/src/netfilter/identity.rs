@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use foldhash::quality::FixedState;
 
 use super::model::{Base, ChainId};
-use super::set::Set;
+use super::set::{IpSet, Set};
 use super::{Chain, HookPoint, Rule, RuleRef, Ruleset, Table};
 
 /// A rule of one ruleset, or without `rule` a chain's policy. Only that ruleset may be asked about it.
@@ -71,21 +71,35 @@ impl Ruleset {
     }
 
     fn fingerprint(&self) -> u64 {
-        let chains = self.chains().filter(|(_, _, chain)| {
-            !chain.rules.is_empty() || chain.base.as_ref().is_some_and(|base| base.drops)
-        });
-        let chains = chains.map(|(_, table, chain)| {
-            let base = chain.base.as_ref().map(|base| (base.hook, base.priority, base.drops));
+        let tables = self.tables.iter().filter_map(|table| Some(hash((table.key(), table.fingerprint()?))));
+        let ipsets = self.ipsets.iter().map(|(name, set)| hash((name, set.fingerprint())));
+        tables.chain(ipsets).fold(0, u64::wrapping_add)
+    }
+}
+
+impl Table {
+    pub(super) fn has_rules_of(&self, other: &Self) -> bool {
+        self.fingerprint() == other.fingerprint()
+    }
+
+    /// `None` for a table that does nothing, which is as good as none.
+    fn fingerprint(&self) -> Option<u64> {
+        let chains = self.chains.iter().filter(|chain| !chain.is_idle()).map(|chain| {
+            let base = chain.base.as_ref().map(|base| (base.hook, base.drops));
             let rules: Vec<u64> = chain.rules.iter().map(text_hash).collect();
-            hash((table.key(), table.dormant, &chain.name, base, rules))
+            hash((self.dormant, &chain.name, base, rules))
         });
-        let sets = self
-            .tables
-            .iter()
-            .flat_map(|table| table.sets.iter().map(|set| hash((table.key(), members_hash(set)))));
-        let ipsets =
-            self.ipsets.iter().map(|(name, set)| hash((name, members_hash(&set.members), &set.union)));
-        chains.chain(sets).chain(ipsets).fold(0, u64::wrapping_add)
+        chains.chain(self.sets.iter().map(members_hash)).reduce(u64::wrapping_add)
+    }
+}
+
+impl IpSet {
+    pub(super) fn has_members_of(&self, other: &Self) -> bool {
+        self.fingerprint() == other.fingerprint()
+    }
+
+    fn fingerprint(&self) -> u64 {
+        hash((members_hash(&self.members), &self.union))
     }
 }
 

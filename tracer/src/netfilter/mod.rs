@@ -5,18 +5,23 @@
 
 mod bits;
 mod blame;
+mod files;
 mod identity;
 mod load;
 mod model;
+mod nesting;
 mod op;
 mod outcome;
+mod parse;
 mod query;
 mod replay;
 mod saved;
 mod set;
 
 pub use blame::{Basis, Blame, ObservedDrop, blame};
+pub use files::SavedFile;
 pub use model::{Backend, Chain, Family, HookPoint, Rule, Ruleset, Table};
 pub use outcome::{Action, Decision, Ending, RejectWith, Replay, RuleRef, SeenPacket, Step};
+pub use parse::routes::parse_routes;
 pub use query::{Query, Tracking, Way};
 pub use saved::{decode, read_saved, unfence};

@@ -16,6 +16,8 @@ pub struct Ruleset {
     pub(super) tables: Vec<Table>,
     pub(super) ipsets: HashMap<String, IpSet>,
     pub(super) gaps: Vec<Gap>,
+    /// What was taken for granted in reading it, each as a sentence.
+    pub(super) premises: Vec<String>,
 }
 
 /// Rules that exist, or may, and that replay can't see.
@@ -23,14 +25,14 @@ pub struct Ruleset {
 pub(super) struct Gap {
     /// The packets that it concerns.
     pub family: Family,
-    /// What is unseen could only drop, so a drop by what is seen stands.
-    pub only_if_accepted: bool,
+    /// It matters only to a packet that gets to this hook.
+    pub hook: Option<HookPoint>,
     pub reason: String,
 }
 
 impl Gap {
     pub fn new(family: Family, reason: String) -> Self {
-        Self { family, only_if_accepted: false, reason }
+        Self { family, hook: None, reason }
     }
 }
 
@@ -287,6 +289,13 @@ impl std::ops::Index<SetId> for Table {
 impl std::ops::IndexMut<SetId> for Table {
     fn index_mut(&mut self, id: SetId) -> &mut Set {
         &mut self.sets[id.0]
+    }
+}
+
+impl Chain {
+    /// It has no rule, and no policy that drops.
+    pub(super) fn is_idle(&self) -> bool {
+        self.rules.is_empty() && self.base.as_ref().is_none_or(|base| !base.drops)
     }
 }
 

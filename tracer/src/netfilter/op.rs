@@ -80,6 +80,11 @@ impl Match {
         Self::any_bit(Field::CtState, ct_state::NEW | ct_state::ESTABLISHED | ct_state::RELATED)
     }
 
+    /// A test of fragments or extension headers, which an ordinary packet fails.
+    pub fn unusual() -> Self {
+        Self::equals(Field::Unusual, 0u8).negated_if(true)
+    }
+
     pub fn negated_if(self, negated: bool) -> Self {
         if negated { Self::Not(Box::new(self)) } else { self }
     }
@@ -151,6 +156,8 @@ pub enum Field {
     Tos,
     Mark,
     Device(Device),
+    /// Zero for a packet that is no fragment and has no IPv6 extension header.
+    Unusual,
     /// One of [`packet_type`].
     PacketType,
     /// 1 if the packet came through a bridge.

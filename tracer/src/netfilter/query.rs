@@ -19,6 +19,8 @@ pub struct Query<'a> {
     /// On entry: replay itself takes one off a forwarded packet.
     pub ttl: Option<u8>,
     pub tos: Option<u8>,
+    /// It is no fragment, and has no IPv6 extension header.
+    pub ordinary: bool,
     pub mark: Option<Mark>,
     pub way: Way,
     /// The device that it came in by.
@@ -35,7 +37,7 @@ pub struct Query<'a> {
 }
 
 impl Query<'_> {
-    /// An unmarked packet that opens a connection, of which nothing else is known.
+    /// An ordinary, unmarked packet that opens a connection, of which nothing else is known.
     pub fn new(tuple: Tuple, way: Way) -> Self {
         Self {
             tuple,
@@ -46,6 +48,7 @@ impl Query<'_> {
             length: None,
             ttl: None,
             tos: None,
+            ordinary: true,
             mark: Some(Mark(0)),
             way,
             input: None,

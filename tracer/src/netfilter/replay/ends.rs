@@ -146,7 +146,7 @@ impl<'r> Walked<'r> {
             ending.reasons = end.note.iter().map(Why::to_string).collect();
         }
 
-        let mut premises = Vec::new();
+        let mut premises = self.ruleset.premises.clone();
         if self.took_symmetry {
             premises.push(
                 "The reverse-path check is taken to pass, for there are no routes to check it by.".into(),

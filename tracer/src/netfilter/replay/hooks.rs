@@ -30,6 +30,7 @@ impl<'r> Walk<'r> {
             return walkers;
         }
         self.hook = hook;
+        self.reached.push(hook);
         let observed = self.query.hook.map(HookPoint::from);
         self.survives = observed.is_some_and(|observed| observed != hook);
         self.note_bridge_rules(&walkers);
@@ -114,7 +115,7 @@ impl<'r> Walk<'r> {
     ) -> Pool {
         // A chain without rules that accepts is the same wherever it runs.
         let (idle, busy): (Vec<Stage>, Vec<Stage>) = group.iter().map(|&(_, stage)| stage).partition(
-            |&stage| matches!(stage, Stage::Chain(place) if is_idle(self.ruleset.chain_at(place))),
+            |&stage| matches!(stage, Stage::Chain(place) if self.ruleset.chain_at(place).is_idle()),
         );
         let walkers = idle.into_iter().fold(walkers, |walkers, stage| run(self, stage, walkers));
         if busy.len() < 2 {
@@ -190,7 +191,7 @@ impl<'r> Walk<'r> {
     }
 
     pub(super) fn has_nat_rules(&self, hook: HookPoint) -> bool {
-        let has_rules = |&(_, stage): &(i32, Stage)| matches!(stage, Stage::Chain(place) if !is_idle(self.ruleset.chain_at(place)));
+        let has_rules = |&(_, stage): &(i32, Stage)| matches!(stage, Stage::Chain(place) if !self.ruleset.chain_at(place).is_idle());
         self.chains_on(hook, true).iter().any(has_rules)
     }
 
@@ -217,10 +218,6 @@ impl<'r> Walk<'r> {
             }
         }
     }
-}
-
-fn is_idle(chain: &Chain) -> bool {
-    chain.rules.is_empty() && chain.base.as_ref().is_none_or(|base| !base.drops)
 }
 
 /// Counts through all orders, and so that the first `stages.len()` each start with another stage.

@@ -63,7 +63,7 @@ impl<'r> Walk<'r> {
                 self.member(&table[*set], &keys, || self.why_unknown(table, key, packet))
             }
             Match::IpSet(name, sides) => match self.ruleset.ipsets.get(&**name) {
-                Some(set) if set.union.is_empty() => self.in_ipset(set, sides, packet),
+                Some(set) if set.union.is_empty() || set.members.unknown.is_some() => self.in_ipset(set, sides, packet),
                 Some(list) => Truth::any(list.union.iter().map(|name| match self.ruleset.ipsets.get(name) {
                     Some(set) => self.in_ipset(set, sides, packet),
                     None => missing_ipset(name),
@@ -185,6 +185,7 @@ impl<'r> Walk<'r> {
             Field::Length => Bits::or_any(query.length, WORD),
             Field::Ttl => packet.ttl,
             Field::Tos => packet.tos,
+            Field::Unusual => Bits::any(if query.ordinary { 0 } else { PORT }),
             Field::Mark => packet.mark,
             Field::Device(device) => self.device(device, packet),
             Field::PacketType => self.packet_type(),
@@ -255,6 +256,7 @@ fn unknown_field(field: Field) -> &'static str {
         Field::Length => "the packet's length is not known",
         Field::Ttl => "the TTL is not known",
         Field::Tos => "the TOS byte is not known",
+        Field::Unusual => "the packet is a fragment or has extension headers",
         Field::Mark => "the packet's mark is not known",
         Field::Device(Device::Input) => "the input device is not known",
         Field::Device(Device::Output) => "the output device is not known",

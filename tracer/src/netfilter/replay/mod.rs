@@ -37,6 +37,7 @@ struct Walk<'r> {
     /// PREROUTING has nat rules.
     may_dnat: bool,
     hook: HookPoint,
+    reached: Vec<HookPoint>,
     input: Bits,
     /// The packet has come back in over `lo`.
     looped: bool,
@@ -89,6 +90,7 @@ fn travelled<'r>(ruleset: &'r Ruleset, query: &Query<'r>, dropped: bool) -> Walk
         entry_is_older: dropped && nat::was_confirmed_earlier(query),
         may_dnat: false,
         hook: HookPoint::Prerouting,
+        reached: Vec::new(),
         input: Bits::ZERO,
         looped: false,
         survives: false,
@@ -107,9 +109,8 @@ fn travelled<'r>(ruleset: &'r Ruleset, query: &Query<'r>, dropped: bool) -> Walk
     } else if walk.ends.all().is_empty() {
         walk.end_unknown(start, None, "by the rules, the packet never gets as far as it did".into());
     }
-    let passes = walk.ends.all().iter().any(|end| end.result == Decision::Accept);
     for gap in &ruleset.gaps {
-        if gap.family.sees(walk.ipv6) && (passes || !gap.only_if_accepted) {
+        if gap.family.sees(walk.ipv6) && gap.hook.is_none_or(|hook| walk.reached.contains(&hook)) {
             walk.end_unknown(start, None, gap.reason.as_str().into());
         }
     }
