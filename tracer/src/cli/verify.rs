@@ -1,10 +1,68 @@
 //! `podpath verify`.
 
+use std::fs::File;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use anyhow::Context;
+use podpath_lab::scenario::{Suite, Trial};
+use podpath_lab::{Podpath, scenarios};
+
 use super::Exit;
+use crate::capture::snapshot::lab_tools;
+use crate::render::verify::Table;
+use crate::render::{self, Terminal};
 
+/// Check this kernel and podpath against known faults, in private network namespaces
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// Names or groups from --list; `core` is a short set, and `NAME*` all that start so. Default: all
+    #[arg(value_name = "SCENARIO")]
+    scenarios: Vec<String>,
 
-pub fn run(_: Args) -> anyhow::Result<Exit> {
-    anyhow::bail!("verify is not written yet")
+    /// Name the scenarios, and run none
+    #[arg(long)]
+    list: bool,
+
+    /// Also write the results as JUnit XML
+    #[arg(long, value_name = "FILE")]
+    junit: Option<PathBuf>,
+
+    /// Keep every scenario's recordings in this folder. Otherwise only failures' are kept, in a temporary one
+    #[arg(long, value_name = "FOLDER")]
+    keep: Option<PathBuf>,
+
+    /// How many scenarios run at once
+    #[arg(short, long, value_name = "N", default_value = "3")]
+    jobs: NonZeroUsize,
+}
+
+pub fn run(args: Args) -> anyhow::Result<Exit> {
+    let scenarios = scenarios::select(&args.scenarios)?;
+    let mut table = Table::new(render::stdout(), Terminal::detect(), &scenarios);
+    if args.list {
+        table.list(&scenarios)?;
+        return Ok(Exit::NoFault);
+    }
+    // By this path it is found even where its file was deleted, or never had a name.
+    let suite = Suite::new(Podpath::new("/proc/self/exe"), lab_tools()?, args.keep)?;
+    let create = |path: &PathBuf| File::create(path).with_context(|| format!("cannot write {}", path.display()));
+    let junit = args.junit.as_ref().map(create).transpose()?;
+
+    let kernel = nix::sys::utsname::uname()?.release().to_string_lossy().into_owned();
+    let mut written = table.begin(&kernel);
+    let trials = suite.run_all(&scenarios, args.jobs, |trial| {
+        if written.is_ok() {
+            written = table.row(trial);
+        }
+    });
+    if let Some(file) = junit {
+        render::verify::junit(&trials, &kernel, file).context("cannot write the JUnit file")?;
+    }
+    written.and_then(|()| table.end(&trials))?;
+    Ok(match (trials.iter().any(Trial::failed), trials.iter().any(Trial::passed)) {
+        (true, _) => Exit::Fault,
+        (false, true) => Exit::NoFault,
+        (false, false) => Exit::Inconclusive,
+    })
 }

@@ -12,6 +12,7 @@ pub mod records;
 mod stream;
 mod terminal;
 mod text;
+pub mod verify;
 mod words;
 
 use std::io::Write;

@@ -204,15 +204,19 @@ impl Flow {
 }
 
 impl Flow {
-    /// Sends the traffic. A client gives up early only where it is `awaited` to.
-    pub(super) fn attempts(&self, stage: &Stage, awaited: Seen) -> Result<Vec<Attempt>> {
+    /// The client, before it has sent anything.
+    pub(crate) fn dial(&self, stage: &Stage) -> Result<Client> {
         let plan = &stage.plan;
         let usual = if plan.through_service { ("svc/web", plan.service_port) } else { (WEB, plan.port) };
         let (place, port) = self.to.unwrap_or(usual);
         let address = stage.lab.cluster.ip(&stage.fill(place)?, self.family.unwrap_or(plan.family))?;
         let kind = self.kind.unwrap_or(if plan.protocol == Protocol::Udp { Client::udp } else { Client::tcp });
-        let client = kind(SocketAddr::new(address, port)).source_port(self.source_port).awaiting(awaited);
-        let netns = stage.lab.at(self.from)?;
+        Ok(kind(SocketAddr::new(address, port)).source_port(self.source_port))
+    }
+
+    /// Sends the traffic. A client gives up early only where it is `awaited` to.
+    pub(super) fn attempts(&self, stage: &Stage, awaited: Seen) -> Result<Vec<Attempt>> {
+        let (client, netns) = (self.dial(stage)?.awaiting(awaited), stage.lab.at(self.from)?);
         in_parallel(0..self.times, |_| match &self.talk {
             Some(talk) => talk(stage, &client, netns),
             None => client.run(netns),

@@ -90,6 +90,10 @@ impl Scenario {
         Self { core: true, ..self }
     }
 
+    pub(crate) fn in_group(self, group: &'static str) -> Self {
+        Self { group, ..self }
+    }
+
     /// A copy to vary, named `NAME-SUFFIX`.
     pub fn also(&self, suffix: &str) -> Self {
         Self { name: format!("{}-{suffix}", self.name), core: false, ..self.clone() }

@@ -15,8 +15,7 @@ fn retunnel(stage: &Stage, node: &str, change: impl Fn(u16, u32) -> (u16, u32)) 
     }
     let devices = cluster.families().iter().map(|&family: &Family| cluster.wiring.tunnel[family]);
     netns.ip(&devices.map(|device| format!("link delete {device}\n")).collect::<String>())?;
-    netns.ip(&wiring::vxlan_devices(&cluster, cluster.find_node(node)?)?)?;
-    wiring::vxlan_peers(&cluster, cluster.find_node(node)?, netns)?;
+    wiring::vxlan_tunnel(&cluster, cluster.find_node(node)?, netns)?;
     netns.settle()
 }
 

@@ -9,7 +9,7 @@ pub(crate) mod wireguard;
 
 use anyhow::Result;
 
-pub use overlay::{tunnel_mac, vxlan};
+pub use overlay::{tunnel_mac, vxlan, vxlan_tunnel};
 pub use pod::{attach, veth_name};
 pub use underlay::{address_uplink, fabric, fabric_port, prepare, uplink};
 

@@ -17,10 +17,16 @@ pub fn tunnel_mac(node: &Node, family: Family) -> String {
 
 /// VXLAN as Calico and flannel set it up: no learning, and a route, a neighbour and an FDB entry for each peer.
 pub fn vxlan(cluster: &Cluster, node: &Node, netns: &Netns) -> Result<()> {
+    netns.ip(&own_block(cluster, node))?;
+    vxlan_tunnel(cluster, node, netns)
+}
+
+/// The devices, and all that goes when they are deleted.
+pub fn vxlan_tunnel(cluster: &Cluster, node: &Node, netns: &Netns) -> Result<()> {
     let Encapsulation::Vxlan { port, vni } = cluster.wiring.encapsulation else {
         bail!("the wiring has no VXLAN port and VNI");
     };
-    let (mut batch, mut fdb) = (own_block(cluster, node), String::new());
+    let (mut batch, mut fdb) = (String::new(), String::new());
     for &family in cluster.families() {
         let (device, mac) = (cluster.wiring.tunnel[family], tunnel_mac(node, family));
         let mtu = cluster.wiring.mtu - family.pick(0, 20);

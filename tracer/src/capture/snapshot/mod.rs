@@ -6,6 +6,7 @@ mod devices;
 mod firewall;
 mod ipset;
 mod kubelet;
+mod lab;
 mod links;
 mod listeners;
 mod modules;
@@ -33,6 +34,7 @@ use ipnet::IpNet;
 
 use self::kubelet::Kubelet;
 pub use self::kubelet::Names;
+pub use self::lab::lab_tools;
 use self::links::Peers;
 use self::netlink::Netlink;
 pub use self::pods::Pod;
