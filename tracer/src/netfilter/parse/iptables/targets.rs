@@ -17,9 +17,9 @@ const INERT: [&str; 15] = [
 
 const WORD: u128 = u32::MAX as u128;
 
-struct Options<'a>(&'a [&'a Opt<'a>]);
+struct Options<'a, 'l>(&'a [&'a Opt<'l>]);
 
-impl<'a> Options<'a> {
+impl<'a> Options<'a, '_> {
     fn has(&self, name: &str) -> bool {
         self.0.iter().any(|option| option.name == name)
     }
@@ -49,7 +49,7 @@ pub fn target(listing: &mut Listing, chain: &str, name: &str, options: &[&Opt<'_
     }
 }
 
-fn extension(chain: &str, name: &str, options: &Options<'_>) -> Option<Vec<Op>> {
+fn extension(chain: &str, name: &str, options: &Options<'_, '_>) -> Option<Vec<Op>> {
     let unknown = |why: &'static str| Expr::Unknown(why.into());
     Some(vec![match name {
         "ACCEPT" | "DROP" | "RETURN" if !options.0.is_empty() => return None,
@@ -118,7 +118,7 @@ fn marked(field: Field, (option, word): (&str, &str)) -> Option<Expr> {
     Some(xmark(field, change))
 }
 
-fn connection_mark(options: &Options<'_>) -> Option<Op> {
+fn connection_mark(options: &Options<'_, '_>) -> Option<Op> {
     let mask = |name| options.get(&[name, "--mask"]).map_or(Some(WORD), number);
     let (packet, connection) = ((Field::Mark, mask("--nfmask")?), (Field::CtMark, mask("--ctmask")?));
     let copy = |(to, cleared): (Field, u128), (from, taken): (Field, u128)| {
@@ -132,18 +132,18 @@ fn connection_mark(options: &Options<'_>) -> Option<Op> {
     })
 }
 
-fn random_port(options: &Options<'_>) -> Option<Span> {
+fn random_port(options: &Options<'_, '_>) -> Option<Span> {
     (options.has("--random") || options.has("--random-fully")).then_some(Span::PORTS)
 }
 
-fn fixed(word: &str, options: &Options<'_>) -> Option<NatTo> {
+fn fixed(word: &str, options: &Options<'_, '_>) -> Option<NatTo> {
     let (address, port) = values::translation(word)?;
     // The kernel keeps a destination port, whatever the flags.
     let is_source = options.has("--to-source");
     Some(NatTo::Fixed { address, port: port.or(random_port(options).filter(|_| is_source)) })
 }
 
-fn own(options: &Options<'_>) -> Option<NatTo> {
+fn own(options: &Options<'_, '_>) -> Option<NatTo> {
     let port = match options.get(&["--to-ports", "--to-port"]) {
         Some(word) => Some(values::range(word, '-', values::port)?),
         None => random_port(options),

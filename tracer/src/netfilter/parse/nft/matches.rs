@@ -103,7 +103,7 @@ impl Reader<'_, '_> {
     }
 
     /// The outer `None`: no comparison follows. The inner: its constant is not understood.
-    fn comparison(&mut self, mut key: Key) -> Option<Option<Match>> {
+    fn comparison(&mut self, key: Key) -> Option<Option<Match>> {
         let operator = self.tokens.eat_any(&["==", "!=", "<", ">", "<=", ">=", "!", "eq", "ne", "lt", "gt", "le", "ge"]);
         let negated = matches!(operator, Some("!=" | "ne"));
         if self.tokens.peek().starts_with(['{', '@']) {
@@ -112,7 +112,7 @@ impl Reader<'_, '_> {
         }
         let (&[kind], Some(value)) = (key.kinds.as_slice(), key.parts.last().cloned()) else {
             let spans = constants(&key.kinds, &mut self.tokens)?;
-            let each = |spans: smallvec::SmallVec<_>| key.parts.drain(..).zip(spans).map(|(part, span)| Match::within(part, span)).collect();
+            let each = |spans: smallvec::SmallVec<_>| key.parts.into_iter().zip(spans).map(|(part, span)| Match::within(part, span)).collect();
             return Some(spans.map(|spans| Match::All(each(spans)).negated_if(negated)));
         };
         let start = self.tokens;
