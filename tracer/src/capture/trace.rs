@@ -11,12 +11,12 @@ use super::ending::{Ending, Until};
 use super::output::Destination;
 use super::probes::{Kernel, Probes, kernel_release};
 use super::selectors::{Selectors, in_words};
-use super::sink::Sink;
+use super::sink::{Conclusion, Sink};
 use super::snapshot::Node;
 use super::survey::{Baseline, Survey};
 use super::{Clock, logger};
 use crate::recording::{Budget, End, Header, Record, Snapshot, Time};
-use crate::render;
+use crate::render::{self, Format};
 
 /// How often the ring is read when little is in it, and the file flushed.
 const TICK: Duration = Duration::from_millis(100);
@@ -29,13 +29,16 @@ pub struct Plan {
     pub destination: Option<Destination>,
     pub failures_only: bool,
     pub stop_on_fault: bool,
+    /// Absent where standard output takes the recording.
+    pub format: Option<Format>,
+    pub render: render::Options,
 }
 
-pub fn trace(plan: Plan) -> Result<()> {
+pub fn trace(plan: Plan) -> Result<Conclusion> {
     logger::install();
     plan.selectors.check()?;
     plan.until.check()?;
-    plan.destination.iter().try_for_each(Destination::check)?;
+    plan.destination.iter().try_for_each(|to| to.check(plan.format == Some(Format::Pcapng)))?;
     Kernel::check_privileges()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     runtime.context("cannot set up timers and signals")?.block_on(async {
@@ -135,7 +138,7 @@ impl Trace {
         });
     }
 
-    fn finish(mut self, why: &str) -> Result<()> {
+    fn finish(mut self, why: &str) -> Result<Conclusion> {
         let time = self.clock.now();
         self.probes.detach();
         self.read(Time(u64::MAX));

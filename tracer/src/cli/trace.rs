@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::Exit;
 use crate::capture::{self, Destination, Plan, Selectors, Until};
-use crate::render::Format;
+use crate::render::{self, Format};
 
 /// Watch this node's packets, and say what becomes of each connection
 #[derive(clap::Args)]
@@ -60,6 +60,9 @@ pub struct Args {
     command: Vec<OsString>,
 
     #[command(flatten)]
+    render: render::Options,
+
+    #[command(flatten)]
     selectors: Selectors,
 }
 
@@ -76,10 +79,13 @@ fn size(text: &str) -> Result<u64, String> {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Exit> {
-    let Args { force, max_size, ring, .. } = args;
-    let destination = args.write.map(|path| Destination { path, force, max_size, ring });
-    let records_to_stdout = destination.as_ref().is_some_and(Destination::is_stdout);
-    let plan = Plan {
+    let destination = match args.write {
+        Some(path) => Some(Destination::new(path, args.force, args.max_size, args.ring)),
+        None if args.output == Format::Pcapng => Some(Destination::temporary(args.max_size)?),
+        None => None,
+    };
+    let format = Some(args.output).filter(|_| !destination.as_ref().is_some_and(Destination::is_stdout));
+    let conclusion = capture::trace(Plan {
         selectors: args.selectors,
         node_name: args.node_name,
         hooks: args.hooks,
@@ -87,12 +93,13 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
             duration: args.duration,
             stdin_closes: args.until_stdin_closes,
             command: args.command,
-            stdout_is_taken: records_to_stdout || args.output != Format::Text,
+            stdout_is_taken: format != Some(Format::Text),
         },
         destination,
         failures_only: args.failures_only,
         stop_on_fault: args.stop_on_fault,
-    };
-    capture::trace(plan)?;
-    Ok(if records_to_stdout { Exit::NoFault } else { Exit::of([]) })
+        format,
+        render: args.render,
+    })?;
+    Ok(if format.is_none() || conclusion.wrote_fix { Exit::NoFault } else { Exit::of(conclusion.worst) })
 }

@@ -2,9 +2,10 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, IsTerminal};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -17,6 +18,8 @@ pub struct Destination {
     pub force: bool,
     pub max_size: u64,
     pub ring: bool,
+    /// The file that `path` leads to, where it has no name of its own.
+    nameless: Option<Arc<File>>,
 }
 
 enum Kind {
@@ -28,16 +31,40 @@ enum Kind {
 }
 
 impl Destination {
+    pub fn new(path: PathBuf, force: bool, max_size: u64, ring: bool) -> Self {
+        Self { path, force, max_size, ring, nameless: None }
+    }
+
+    /// A file that goes with the process.
+    pub fn temporary(max_size: u64) -> Result<Self> {
+        let file =
+            tempfile::tempfile().context("cannot make a temporary file; add -w FILE, or set TMPDIR")?;
+        let path = format!("/proc/self/fd/{}", file.as_raw_fd()).into();
+        Ok(Self { nameless: Some(Arc::new(file)), ..Self::new(path, false, max_size, false) })
+    }
+
+    /// Where the recording can be read afterwards.
+    pub fn lasting_path(&self) -> Option<&Path> {
+        (self.nameless.is_none() && !self.is_stdout() && self.path.is_file()).then_some(&self.path)
+    }
+
     pub fn is_stdout(&self) -> bool {
         self.path == Path::new("-")
     }
 
     /// Refuses what can be refused without touching anything.
-    pub fn check(&self) -> Result<()> {
+    pub fn check(&self, is_read_back: bool) -> Result<()> {
+        if self.nameless.is_some() {
+            return Ok(());
+        }
         let is_file = matches!(self.kind()?, Kind::New | Kind::Replaced);
         ensure!(
             is_file || !self.ring,
             "--ring rewrites its file, so it cannot write to a stream; give -w a file"
+        );
+        ensure!(
+            is_file || !is_read_back,
+            "-o pcapng reads the recording back, which a stream cannot be; give -w a file"
         );
         Ok(())
     }
@@ -69,6 +96,9 @@ impl Destination {
     }
 
     pub(super) fn open(&self) -> Result<File> {
+        if let Some(file) = &self.nameless {
+            return file.try_clone().context("cannot use the temporary file");
+        }
         let create = || {
             File::options()
                 .read(true)
