@@ -7,9 +7,11 @@ mod capture;
 pub mod cli;
 mod cluster;
 mod diagnose;
-mod netfilter;
+#[doc(hidden)]
+pub mod netfilter;
 mod path;
 mod policy;
 mod prose;
-mod recording;
+#[doc(hidden)]
+pub mod recording;
 mod render;

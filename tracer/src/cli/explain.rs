@@ -1,10 +1,202 @@
 //! `podpath explain`.
 
+use std::io::Write;
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+
 use super::Exit;
+use crate::diagnose::{self, Question};
+use crate::netfilter::{Decision, Ruleset, SavedFile, Tracking, parse_routes};
+use crate::policy::{Admit, Objects};
+use crate::recording::{CtState, Mark, Proto, Snapshot};
+use crate::render::{self, FixScope, Page, Terminal};
 
+/// Say what saved firewall rules do with a packet; needs no root and no trace
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// What `iptables-save`, `iptables -S` or `nft list ruleset` printed; - is standard input
+    #[arg(long, value_name = "FILE", required = true, num_args = 1..)]
+    ruleset: Vec<PathBuf>,
 
-pub fn run(_: Args) -> anyhow::Result<Exit> {
-    anyhow::bail!("explain is not written yet")
+    /// What `ipset save` or `ipset list` printed
+    #[arg(long, value_name = "FILE")]
+    ipsets: Vec<PathBuf>,
+
+    /// What `ip route` printed, or better `ip route show table all`; gives the devices
+    #[arg(long, value_name = "FILE")]
+    routes: Option<PathBuf>,
+
+    /// What `kubectl get -A -o yaml` or `-o json` printed, for names and policies
+    #[arg(long, value_name = "FILE")]
+    objects: Vec<PathBuf>,
+
+    /// The packet's source; IPv6 with a port is [ADDR]:PORT
+    #[arg(long, value_name = "ADDR[:PORT]", value_parser = endpoint)]
+    from: (IpAddr, Option<u16>),
+
+    /// The packet's destination, before any NAT on this node
+    #[arg(long, value_name = "ADDR[:PORT]", value_parser = endpoint)]
+    to: (IpAddr, Option<u16>),
+
+    /// tcp, udp, sctp, icmp (an echo request), or a protocol's number
+    #[arg(long, value_parser = proto, default_value = "tcp")]
+    proto: Proto,
+
+    /// The device that it comes in by; without --out, the packet is for the node
+    #[arg(long = "in", value_name = "DEVICE", value_parser = device)]
+    input: Option<String>,
+
+    /// The device that it leaves by; without --in, the node sends the packet
+    #[arg(long = "out", value_name = "DEVICE", value_parser = device)]
+    out: Option<String>,
+
+    /// What connection tracking makes of it
+    #[arg(long, value_enum, ignore_case = true, default_value_t)]
+    state: State,
+
+    /// The mark that it has before any rule runs
+    #[arg(long, value_name = "N", value_parser = mark, default_value = "0")]
+    mark: Mark,
+
+    /// The output's format
+    #[arg(short, long, value_enum, value_name = "FORMAT", default_value_t)]
+    output: Format,
+
+    /// Whom the NetworkPolicy of `-o fix` admits
+    #[arg(long, value_enum, value_name = "SCOPE", default_value_t)]
+    fix_scope: FixScope,
+
+    /// Show every rule that matched, and every candidate
+    #[arg(short, long)]
+    verbose: bool,
+}
+
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+enum State {
+    #[default]
+    New,
+    Established,
+    Related,
+    Invalid,
+    Untracked,
+}
+
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+enum Format {
+    /// The result, the rule and the fix, for a person
+    #[default]
+    Text,
+    /// One object, with every step
+    Json,
+    /// The NetworkPolicy that admits the packet, for `kubectl apply -f -`
+    Fix,
+}
+
+pub fn run(args: Args) -> anyhow::Result<Exit> {
+    let ipv6 = args.to.0.is_ipv6();
+    ensure!(
+        args.from.0.is_ipv6() == ipv6,
+        "one of --from and --to is IPv4 and the other IPv6; use one family"
+    );
+    let has_port = args.from.1.or(args.to.1).is_some();
+    ensure!(args.proto.has_ports() || !has_port, "protocol {} has no ports; leave the port out", args.proto);
+
+    let files = args.ruleset.iter().chain(&args.ipsets).map(|path| SavedFile::read(path));
+    let ruleset = Ruleset::from_saved(&files.collect::<anyhow::Result<Vec<_>>>()?, ipv6)?;
+    let routes = args.routes.as_deref().map(|path| routes(&SavedFile::read(path)?, ipv6)).transpose()?;
+    let objects = Objects::load(&args.objects)?;
+    let question = Question {
+        proto: if args.proto.is_icmp() && ipv6 { Proto::ICMPV6 } else { args.proto },
+        from: args.from,
+        to: args.to,
+        input: args.input.as_deref(),
+        output: args.out.as_deref(),
+        tracking: args.state.into(),
+        mark: args.mark,
+        routes: routes.as_ref(),
+    };
+    let explanation = diagnose::explain(&ruleset, &question, &objects);
+
+    let mut out = render::stdout();
+    match args.output {
+        Format::Text => {
+            let command = matches!(explanation.admit, Some(Admit::Openings(_))).then(fix_command);
+            let mut page = Page::new(out, Terminal::detect());
+            render::explain::write(&explanation, args.verbose, command.as_deref(), &mut page)?;
+        }
+        Format::Json => render::json(&explanation, out)?,
+        Format::Fix => {
+            let manifests = render::explain::fix_manifests(&explanation, args.fix_scope)?;
+            out.write_all(manifests.as_bytes())?;
+            out.flush()?;
+            if !manifests.is_empty() {
+                return Ok(Exit::NoFault);
+            }
+        }
+    }
+    Ok(match explanation.result {
+        Decision::Accept => Exit::NoFault,
+        Decision::Drop | Decision::Reject => Exit::Fault,
+        Decision::Unknown => Exit::Inconclusive,
+    })
+}
+
+fn routes(file: &SavedFile, ipv6: bool) -> anyhow::Result<Snapshot> {
+    let host = parse_routes(&file.text).with_context(|| format!("cannot read {}", file.name))?;
+    ensure!(
+        host.routes.iter().any(|route| route.destination.addr().is_ipv6() == ipv6),
+        "{} has no route of the packet's IP version; save the output of `ip route show table all`",
+        file.name
+    );
+    Ok(host)
+}
+
+/// This command, with `-o fix`.
+fn fix_command() -> String {
+    let arguments = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
+    format!("podpath {} -o fix | kubectl apply -f -", diagnose::command(arguments))
+}
+
+impl From<State> for Tracking {
+    fn from(state: State) -> Self {
+        match state {
+            State::New => Self::State(CtState::New),
+            State::Established => Self::State(CtState::Established),
+            State::Related => Self::State(CtState::Related),
+            State::Invalid => Self::Invalid,
+            State::Untracked => Self::Untracked,
+        }
+    }
+}
+
+fn endpoint(word: &str) -> Result<(IpAddr, Option<u16>), &'static str> {
+    let bare = word.strip_prefix('[').and_then(|word| word.strip_suffix(']')).unwrap_or(word);
+    let with_port = || word.parse::<SocketAddr>().map(|end| (end.ip(), Some(end.port())));
+    let end = bare.parse().map(|address| (address, None)).or_else(|_| with_port());
+    end.map_err(|_| "give one address, as in 10.42.0.7, 10.42.0.7:443 or [fd00::7]:443; no name or range")
+}
+
+fn proto(word: &str) -> Result<Proto, &'static str> {
+    Ok(match word.to_ascii_lowercase().as_str() {
+        "tcp" => Proto::TCP,
+        "udp" => Proto::UDP,
+        "sctp" => Proto::SCTP,
+        "icmp" | "icmpv6" => Proto::ICMP,
+        "ipip" => Proto::IPIP,
+        number => Proto(number.parse().map_err(|_| "give tcp, udp, sctp, icmp, or a number up to 255")?),
+    })
+}
+
+fn device(word: &str) -> Result<String, &'static str> {
+    // `ip link` prints a veth as NAME@PEER.
+    let name = word.split_once('@').map_or(word, |(name, _)| name);
+    let is_name = (1..16).contains(&name.len()) && !name.contains(['+', '*', '/', ' ']);
+    is_name.then(|| name.to_owned()).ok_or("give one device's name, of at most 15 bytes and with no wildcard")
+}
+
+fn mark(word: &str) -> Result<Mark, &'static str> {
+    let value = word.strip_prefix("0x").map_or_else(|| word.parse(), |hex| u32::from_str_radix(hex, 16));
+    value.map(Mark).map_err(|_| "give a number of 32 bits, as in 0x4000")
 }

@@ -8,6 +8,7 @@ mod case;
 mod causes;
 mod crossing;
 mod describe;
+mod explain;
 mod finding;
 mod judge;
 mod live;
@@ -18,6 +19,7 @@ mod verdict;
 mod words;
 
 pub use analysis::analyse;
+pub use explain::{Explanation, Question, explain};
 pub use live::{Live, Settled};
 pub use report::{FlowReport, HopEvent, HopReport, HopTunnel, NodeReport, Party, Report};
 pub use verdict::{Cause, Evidence, KernelWords, Outcome, Verdict};

@@ -1,21 +1,30 @@
 //! Dumps that people saved, as one ruleset. Unlike a snapshot, files don't say what they are or what they lack,
 //! so this settles both from their contents, and says what it took for granted.
 
+use std::path::Path;
+
 use anyhow::{anyhow, bail, ensure};
 
 use super::model::Gap;
 use super::parse::{Dumps, NftTable, Run};
-use super::{Backend, Family, HookPoint, Ruleset, Table};
+use super::{Backend, Family, HookPoint, Ruleset, Table, read_saved};
 
 const FILTER_HOOKS: [HookPoint; 3] = [HookPoint::Input, HookPoint::Forward, HookPoint::Output];
 
 /// Tables are compared with each other, and no node has nearly so many.
 const MOST_TABLES: usize = 1024;
 
-/// Text from [`read_saved`](super::read_saved), and what to call it in a message.
+/// A file's text, and what to call it in a message.
 pub struct SavedFile {
     pub name: String,
     pub text: String,
+}
+
+impl SavedFile {
+    pub fn read(path: &Path) -> anyhow::Result<Self> {
+        let name = if path == Path::new("-") { "standard input".into() } else { path.display().to_string() };
+        Ok(Self { name, text: read_saved(path)? })
+    }
 }
 
 impl Ruleset {
@@ -37,18 +46,30 @@ impl Ruleset {
             ruleset.add_run(run, ipv6, &nft, &mut doubts);
         }
         let has_iptables = ruleset.tables.iter().any(|table| table.family.sees(ipv6));
-        let only_other_version = !has_iptables && !ruleset.tables.is_empty() && !nft.iter().any(|native| native.table.family.sees(ipv6));
+        let only_other_version = !has_iptables
+            && !ruleset.tables.is_empty()
+            && !nft.iter().any(|native| native.table.family.sees(ipv6));
         ruleset.add_native(nft);
         for table in &ruleset.tables {
-            table.check_nesting().map_err(|why| anyhow!("{why}; save the rules again from the node, and don't edit them"))?;
+            table
+                .check_nesting()
+                .map_err(|why| anyhow!("{why}; save the rules again from the node, and don't edit them"))?;
         }
 
         let tool = if ipv6 { "ip6tables" } else { "iptables" };
         if only_other_version {
-            ruleset.add_gap(ipv6, None, format!("the dumps have no IPv{} rules: run `{tool}-save`", if ipv6 { 6 } else { 4 }));
+            ruleset.add_gap(
+                ipv6,
+                None,
+                format!("the dumps have no IPv{} rules: run `{tool}-save`", if ipv6 { 6 } else { 4 }),
+            );
         }
         if let Some(place) = hidden.filter(|_| !has_iptables) {
-            ruleset.add_gap(ipv6, None, format!("{place} is from `iptables -L`, which hides matches: run `{tool}-save`"));
+            ruleset.add_gap(
+                ipv6,
+                None,
+                format!("{place} is from `iptables -L`, which hides matches: run `{tool}-save`"),
+            );
         }
         ruleset.note_missing_tables(ipv6, &doubts);
         Ok(ruleset)
@@ -57,9 +78,15 @@ impl Ruleset {
     fn add_run(&mut self, run: Run, asked_ipv6: bool, native: &[NftTable], doubts: &mut Doubts) {
         // A table that is there already, with other rules, can't be the same one.
         let clashes = |backend, ipv6| {
-            run.tables.iter().any(|listing| self.table(backend, Family::of(ipv6), &listing.table.name).is_some_and(|known| !known.has_rules_of(&listing.table)))
+            run.tables.iter().any(|listing| {
+                self.table(backend, Family::of(ipv6), &listing.table.name)
+                    .is_some_and(|known| !known.has_rules_of(&listing.table))
+            })
         };
-        let stated_elsewhere = doubts.stated_versions.contains(&asked_ipv6) && [Backend::IptablesLegacy, Backend::IptablesNft].into_iter().any(|backend| clashes(backend, asked_ipv6));
+        let stated_elsewhere = doubts.stated_versions.contains(&asked_ipv6)
+            && [Backend::IptablesLegacy, Backend::IptablesNft]
+                .into_iter()
+                .any(|backend| clashes(backend, asked_ipv6));
         let has_rules = run.tables.iter().any(|listing| listing.table.chains().any(|chain| !chain.is_idle()));
         let ipv6 = run.ipv6().unwrap_or(asked_ipv6);
         if run.ipv6().is_none() && stated_elsewhere {
@@ -70,8 +97,18 @@ impl Ruleset {
             return;
         }
         doubts.stated_versions.extend(run.ipv6());
-        let is_seen_by_nft = run.tables.iter().any(|listing| native.iter().any(|each| each.table.family == Family::of(ipv6) && each.table.name == listing.table.name && each.table.has_chains_of(&listing.table)));
-        let backend = run.backend().unwrap_or(if !is_seen_by_nft && clashes(Backend::IptablesNft, ipv6) { Backend::IptablesLegacy } else { Backend::IptablesNft });
+        let is_seen_by_nft = run.tables.iter().any(|listing| {
+            native.iter().any(|each| {
+                each.table.family == Family::of(ipv6)
+                    && each.table.name == listing.table.name
+                    && each.table.has_chains_of(&listing.table)
+            })
+        });
+        let backend = run.backend().unwrap_or(if !is_seen_by_nft && clashes(Backend::IptablesNft, ipv6) {
+            Backend::IptablesLegacy
+        } else {
+            Backend::IptablesNft
+        });
         if ipv6 == asked_ipv6 {
             doubts.backend |= run.backend().is_none() && !is_seen_by_nft && !run.tables.is_empty();
             doubts.legacy |= run.warns_of_legacy.is_some();
@@ -81,8 +118,14 @@ impl Ruleset {
         }
         for mut listing in run.tables {
             if listing.alone && listing.table.name == "filter" && listing.flaw.is_none() {
-                for hook in FILTER_HOOKS.into_iter().filter(|hook| listing.table.chain(&hook.to_string()).is_none()) {
-                    self.add_gap(ipv6, Some(hook), format!("the dump lacks the chain {hook}: run `iptables-save`"));
+                for hook in
+                    FILTER_HOOKS.into_iter().filter(|hook| listing.table.chain(&hook.to_string()).is_none())
+                {
+                    self.add_gap(
+                        ipv6,
+                        Some(hook),
+                        format!("the dump lacks the chain {hook}: run `iptables-save`"),
+                    );
                 }
             }
             self.note_written_sets(&std::mem::take(&mut listing.written_sets));
@@ -101,19 +144,41 @@ impl Ruleset {
         let of = |backend| tables.iter().any(|table| table.backend == backend);
         let mut gaps = Vec::new();
         if doubts.legacy && !of(Backend::IptablesLegacy) {
-            gaps.push((None, format!("the dump warns of legacy tables beside it: add the output of `{tool}-legacy-save`")));
+            gaps.push((
+                None,
+                format!("the dump warns of legacy tables beside it: add the output of `{tool}-legacy-save`"),
+            ));
         }
-        for name in doubts.incompatible.iter().filter(|name| self.table(Backend::Nftables, Family::of(ipv6), name).is_none()) {
-            gaps.push((None, format!("{tool} could not show the table {name}: add the output of `nft list ruleset`")));
+        for name in doubts
+            .incompatible
+            .iter()
+            .filter(|name| self.table(Backend::Nftables, Family::of(ipv6), name).is_none())
+        {
+            gaps.push((
+                None,
+                format!("{tool} could not show the table {name}: add the output of `nft list ruleset`"),
+            ));
         }
         // Calico and kube-proxy always write a filter table, so without one their dump is only a part.
-        let is_of_kubernetes = tables.iter().flat_map(|table| table.chains()).any(|chain| chain.name.starts_with("cali-") || chain.name == "KUBE-SERVICES");
-        if !has("filter") && !of(Backend::Nftables) && (doubts.listed || doubts.unfinished || is_of_kubernetes) {
-            gaps.extend(FILTER_HOOKS.map(|hook| (Some(hook), format!("the dump lacks the filter table: save the whole output of `{tool}-save`"))));
+        let is_of_kubernetes = tables
+            .iter()
+            .flat_map(|table| table.chains())
+            .any(|chain| chain.name.starts_with("cali-") || chain.name == "KUBE-SERVICES");
+        if !has("filter")
+            && !of(Backend::Nftables)
+            && (doubts.listed || doubts.unfinished || is_of_kubernetes)
+        {
+            gaps.extend(FILTER_HOOKS.map(|hook| {
+                (
+                    Some(hook),
+                    format!("the dump lacks the filter table: save the whole output of `{tool}-save`"),
+                )
+            }));
         } else if doubts.listed && !["raw", "mangle", "nat"].into_iter().all(has) {
             self.premises.push(format!("`{tool} -S` shows one table, and those not given are taken to be empty; `{tool}-save` shows all."));
         } else if doubts.unfinished {
-            self.premises.push("The dump lacks its closing line, and is taken to have no further table.".into());
+            self.premises
+                .push("The dump lacks its closing line, and is taken to have no further table.".into());
         }
         if doubts.backend {
             self.premises.push("The dump doesn't say whether iptables-nft or iptables-legacy wrote it; the answer is the same.".into());
@@ -135,15 +200,27 @@ struct Doubts {
 
 fn refuse_without_rules(dumps: &Dumps, files: &[SavedFile]) -> anyhow::Result<()> {
     let count = dumps.nft.len() + dumps.runs.iter().map(|run| run.tables.len().max(1)).sum::<usize>();
-    ensure!(count <= MOST_TABLES, "the dumps have more than {MOST_TABLES} tables, the most that podpath reads; give one node's");
-    if let Some(place) = &dumps.json && dumps.nft.is_empty() {
+    ensure!(
+        count <= MOST_TABLES,
+        "the dumps have more than {MOST_TABLES} tables, the most that podpath reads; give one node's"
+    );
+    if let Some(place) = &dumps.json
+        && dumps.nft.is_empty()
+    {
         bail!("{place} is nft's JSON; run `nft list ruleset` without -j");
     }
-    if let Some(place) = &dumps.hidden && dumps.nft.is_empty() && dumps.runs.iter().all(|run| run.tables.is_empty()) {
+    if let Some(place) = &dumps.hidden
+        && dumps.nft.is_empty()
+        && dumps.runs.iter().all(|run| run.tables.is_empty())
+    {
         bail!("{place} is from `iptables -L`, which hides matches and tables; run `iptables-save` instead");
     }
     let names: Vec<&str> = files.iter().map(|file| file.name.as_str()).collect();
-    ensure!(count > 0, "found no rules in {}; save the output of `iptables-save` or `nft list ruleset`, run as root", names.join(" or "));
+    ensure!(
+        count > 0,
+        "found no rules in {}; save the output of `iptables-save` or `nft list ruleset`, run as root",
+        names.join(" or ")
+    );
     Ok(())
 }
 

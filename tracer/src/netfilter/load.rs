@@ -27,7 +27,9 @@ impl Ruleset {
         }
         ruleset.add_native(native);
         ruleset.note_written_sets(&written_sets);
-        ruleset.tables.retain(|table| table.check_nesting().map_err(|why| ruleset.gaps.push(Gap::new(table.family, why))).is_ok());
+        ruleset.tables.retain(|table| {
+            table.check_nesting().map_err(|why| ruleset.gaps.push(Gap::new(table.family, why))).is_ok()
+        });
         ruleset
     }
 
@@ -50,7 +52,10 @@ impl Ruleset {
             self.gaps.extend(flaw.map(|flaw| Gap::new(table.family, flaw)));
             if is_view {
                 let tool = if table.family == Family::Ip6 { "ip6tables-save" } else { "iptables-save" };
-                let why = format!("nft hides matches of table {} {}, which iptables-nft manages: run `{tool}`", table.family, table.name);
+                let why = format!(
+                    "nft hides matches of table {} {}, which iptables-nft manages: run `{tool}`",
+                    table.family, table.name
+                );
                 self.gaps.push(Gap::new(table.family, why));
             }
             self.add_table(table);
@@ -65,7 +70,10 @@ impl Ruleset {
         match self.tables.iter().find(|known| known.key() == table.key()) {
             Some(known) if known.has_rules_of(&table) => {}
             Some(_) => {
-                let why = format!("the {} table {} is there twice, with different rules: give one node's dumps, of one time", table.backend, table.name);
+                let why = format!(
+                    "the {} table {} is there twice, with different rules: give one node's dumps, of one time",
+                    table.backend, table.name
+                );
                 self.gaps.push(Gap::new(table.family, why));
             }
             None => self.tables.push(table),

@@ -25,8 +25,13 @@ struct Search<'a> {
 impl Table {
     /// The error is a clause. Chains that no hook leads to are never walked, and the kernel lets those loop.
     pub(super) fn check_nesting(&self) -> Result<(), String> {
-        let mut search = Search { table: self, chains: vec![None; self.chains.len()], maps: vec![None; self.sets.len()] };
-        let mut bases = self.chains.iter().enumerate().filter(|(_, chain)| chain.base.is_some() && self.family != Family::Arp);
+        let mut search =
+            Search { table: self, chains: vec![None; self.chains.len()], maps: vec![None; self.sets.len()] };
+        let mut bases = self
+            .chains
+            .iter()
+            .enumerate()
+            .filter(|(_, chain)| chain.base.is_some() && self.family != Family::Arp);
         bases.try_for_each(|(id, _)| search.height(ChainId(id), 1).map(drop))
     }
 }
@@ -34,9 +39,19 @@ impl Table {
 impl Search<'_> {
     fn height(&mut self, id: ChainId, depth: usize) -> Result<usize, String> {
         let table = self.table;
-        let too_deep = || format!("the chains of table {} nest more than {MOST_DEPTH} deep, the most that podpath follows", table.name);
+        let too_deep = || {
+            format!(
+                "the chains of table {} nest more than {MOST_DEPTH} deep, the most that podpath follows",
+                table.name
+            )
+        };
         match self.chains[id.0] {
-            Some(Visit::Open) => return Err(format!("chain {} of table {} leads back to itself, and no kernel loads such a loop", table[id].name, table.name)),
+            Some(Visit::Open) => {
+                return Err(format!(
+                    "chain {} of table {} leads back to itself, and no kernel loads such a loop",
+                    table[id].name, table.name
+                ));
+            }
             Some(Visit::Done(height)) if depth + height <= MOST_DEPTH => return Ok(height),
             None if depth <= MOST_DEPTH => self.chains[id.0] = Some(Visit::Open),
             _ => return Err(too_deep()),
@@ -49,7 +64,11 @@ impl Search<'_> {
                     Some(known) if depth + known <= MOST_DEPTH => known,
                     Some(_) => return Err(too_deep()),
                     None => {
-                        let targets = table[*map].elements().iter().filter_map(Element::mapping).filter_map(|mapping| mapping.verdict?.target());
+                        let targets = table[*map]
+                            .elements()
+                            .iter()
+                            .filter_map(Element::mapping)
+                            .filter_map(|mapping| mapping.verdict?.target());
                         let highest = self.highest(targets, depth)?;
                         *self.maps[map.0].insert(highest)
                     }
@@ -62,6 +81,8 @@ impl Search<'_> {
     }
 
     fn highest(&mut self, targets: impl IntoIterator<Item = ChainId>, depth: usize) -> Result<usize, String> {
-        targets.into_iter().try_fold(0, |highest, target| Ok(highest.max(self.height(target, depth + 1)? + 1)))
+        targets
+            .into_iter()
+            .try_fold(0, |highest, target| Ok(highest.max(self.height(target, depth + 1)? + 1)))
     }
 }

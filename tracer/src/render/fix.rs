@@ -26,6 +26,16 @@ pub struct Fixes {
 }
 
 impl Fixes {
+    /// For one denied packet. `None` where no NetworkPolicy would help.
+    pub fn admitting(admit: &Admit) -> Option<Self> {
+        let none = Self::default();
+        match admit {
+            Admit::Openings(openings) => Some(Self { openings: openings.iter().cloned().collect(), ..none }),
+            Admit::NeedsObjects(missing) => Some(Self { missing: [missing.clone()].into(), ..none }),
+            Admit::Impossible(_) => None,
+        }
+    }
+
     pub fn add(&mut self, flow: &FlowReport) {
         let verdict = &flow.verdict;
         match &verdict.admit {

@@ -3,6 +3,7 @@
 
 mod common_ground;
 mod digest;
+pub mod explain;
 mod fix;
 mod html;
 mod json;

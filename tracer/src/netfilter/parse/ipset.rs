@@ -41,7 +41,8 @@ pub fn read_sets(lines: &mut Lines<'_>, sets: &mut HashMap<String, IpSet>) {
     for (name, draft) in drafts {
         let mut set = draft.finish(name);
         if sets.get(name).is_some_and(|known| !known.has_members_of(&set)) {
-            set.members.unknown = Some(format!("the set {name} is in the dumps twice, with different members"));
+            set.members.unknown =
+                Some(format!("the set {name} is in the dumps twice, with different members"));
         }
         sets.insert(name.to_owned(), set);
     }
@@ -90,12 +91,15 @@ fn listed(lines: &mut Lines<'_>) -> Option<Draft> {
         }
     }
     lines.skip();
-    while stated != Some(draft.count) && let Some(line) = lines.peek() {
+    while stated != Some(draft.count)
+        && let Some(line) = lines.peek()
+    {
         // Old versions state no count, and the list ends with the first line that is no member.
         let member = line.split_whitespace().next().unwrap_or_default();
         if starts_set(line) || (!draft.dimensions.is_empty() && draft.key(member, false).is_none()) {
             if line.starts_with(|c: char| c.is_ascii_digit() || c == '.') {
-                draft.flaw = Some(format!("has the member {}, which podpath does not understand", excerpt(line)));
+                draft.flaw =
+                    Some(format!("has the member {}, which podpath does not understand", excerpt(line)));
             }
             break;
         }
@@ -103,7 +107,8 @@ fn listed(lines: &mut Lines<'_>) -> Option<Draft> {
         lines.skip();
     }
     // The count includes members that have expired, and is taken before they are listed.
-    let has_more = |line: &str| line.split_whitespace().next().is_some_and(|member| draft.key(member, false).is_some());
+    let has_more =
+        |line: &str| line.split_whitespace().next().is_some_and(|member| draft.key(member, false).is_some());
     if stated.is_some_and(|stated| stated != draft.count) || lines.peek().is_some_and(has_more) {
         draft.flaw.get_or_insert_with(|| "does not have as many members as it says".into());
     }
@@ -121,10 +126,20 @@ impl Draft {
             "mac" => Some(Dimension::Mac),
             _ => None,
         };
-        match kind.split_once(':').and_then(|(_, parts)| parts.split(',').map(dimension).collect::<Option<Vec<_>>>()) {
-            Some(dimensions) => Self { ipv6: dimensions.contains(&Dimension::Address).then_some(false), dimensions, ..Self::default() },
+        match kind
+            .split_once(':')
+            .and_then(|(_, parts)| parts.split(',').map(dimension).collect::<Option<Vec<_>>>())
+        {
+            Some(dimensions) => Self {
+                ipv6: dimensions.contains(&Dimension::Address).then_some(false),
+                dimensions,
+                ..Self::default()
+            },
             None if kind == "list:set" => Self::default(),
-            None => Self { flaw: Some(format!("has the type {}, which podpath does not know", excerpt(kind))), ..Self::default() },
+            None => Self {
+                flaw: Some(format!("has the type {}, which podpath does not know", excerpt(kind))),
+                ..Self::default()
+            },
         }
     }
 
@@ -134,7 +149,9 @@ impl Draft {
                 "family" => self.ipv6 = words.next().map(|family| family == "inet6"),
                 "netmask" => self.netmask = words.next().and_then(|length| length.parse().ok()),
                 "markmask" if words.next() == Some("0xffffffff") => {}
-                "markmask" | "bitmask" => self.flaw = Some(format!("has a {word}, which podpath does not apply")),
+                "markmask" | "bitmask" => {
+                    self.flaw = Some(format!("has a {word}, which podpath does not apply"))
+                }
                 _ => {}
             }
         }
@@ -144,14 +161,21 @@ impl Draft {
         let member = words.next().unwrap_or_default();
         let flags: SmallVec<[&str; 8]> = words.collect();
         // A comment is quoted, so that no word of it is the last.
-        let has = |flag: &str| flags.iter().take_while(|word| **word != "comment").chain(flags.last()).any(|word| *word == flag);
+        let has = |flag: &str| {
+            flags.iter().take_while(|word| **word != "comment").chain(flags.last()).any(|word| *word == flag)
+        };
         self.count += 1;
         if self.dimensions.is_empty() {
             return self.union.push(member.to_owned());
         }
         match self.key(member, has("wildcard")) {
-            Some(key) => self.elements.push(Element { key, data: if has("nomatch") { Data::Exception } else { Data::Member } }),
-            None => self.flaw = Some(format!("has the member {}, which podpath does not understand", excerpt(member))),
+            Some(key) => self
+                .elements
+                .push(Element { key, data: if has("nomatch") { Data::Exception } else { Data::Member } }),
+            None => {
+                self.flaw =
+                    Some(format!("has the member {}, which podpath does not understand", excerpt(member)))
+            }
         }
     }
 
@@ -163,7 +187,9 @@ impl Draft {
             (Dimension::Address, Some(word)) => {
                 let span = values::addresses(word)?;
                 let bits = if self.ipv6 == Some(true) { 128 } else { 32 };
-                self.netmask.filter(|_| span.width() == 0).map_or(Some(span), |length| values::prefix(span.low, length, bits))
+                self.netmask
+                    .filter(|_| span.width() == 0)
+                    .map_or(Some(span), |length| values::prefix(span.low, length, bits))
             }
             (Dimension::ProtoPort, Some(word)) => proto_port(word),
             (Dimension::Port, Some(word)) => values::range(word, '-', values::port),
@@ -171,15 +197,23 @@ impl Draft {
             (Dimension::Device, Some(name)) if name.starts_with("physdev:") => None,
             (Dimension::Device, Some(name)) if wildcard => Some(Span::names_from(name)),
             (Dimension::Device, Some(name)) => Some(Span::one(name_value(name))),
-            (Dimension::Mac, Some(word)) => u64::from_str_radix(&word.replace(':', ""), 16).ok().map(Span::one),
+            (Dimension::Mac, Some(word)) => {
+                u64::from_str_radix(&word.replace(':', ""), 16).ok().map(Span::one)
+            }
         };
         let key = self.dimensions.iter().map(part).collect::<Option<SmallVec<_>>>()?;
         (!key.is_empty() && parts.next().is_none()).then_some(key)
     }
 
     fn finish(self, name: &str) -> IpSet {
-        let unknown = self.flaw.map(|flaw| format!("the set {name} {flaw}: save the whole output of `ipset save`"));
-        IpSet { ipv6: self.ipv6, dimensions: self.dimensions, members: Set::new(self.elements, unknown), union: self.union }
+        let unknown =
+            self.flaw.map(|flaw| format!("the set {name} {flaw}: save the whole output of `ipset save`"));
+        IpSet {
+            ipv6: self.ipv6,
+            dimensions: self.dimensions,
+            members: Set::new(self.elements, unknown),
+            union: self.union,
+        }
     }
 }
 

@@ -65,15 +65,20 @@ impl Dumps {
             }
             run.note_header(header);
         } else if run.note_remark(line) {
-        } else if line.starts_with("Chain ") && (line.contains(" (policy ") || line.contains(" references)")) {
+        } else if line.starts_with("Chain ") && (line.contains(" (policy ") || line.contains(" references)"))
+        {
             self.hidden.get_or_insert_with(|| lines.here());
         } else if line.trim_start_matches(['{', ' ']).starts_with("\"nftables\"") {
             self.json.get_or_insert_with(|| lines.here());
         } else if nft::is_stray(line) {
-            self.note_flaw(|| format!("{} is a part of an nftables ruleset: run `nft list ruleset`", lines.here()));
+            self.note_flaw(|| {
+                format!("{} is a part of an nftables ruleset: run `nft list ruleset`", lines.here())
+            });
         } else if let Some(prompt) = Prompt::parse(line) {
             if prompt.lossy {
-                self.note_flaw(|| format!("the command in {} leaves parts out: save the tool's whole output", lines.here()));
+                self.note_flaw(|| {
+                    format!("the command in {} leaves parts out: save the tool's whole output", lines.here())
+                });
             }
             self.end_run(run);
             run.note_prompt(prompt);

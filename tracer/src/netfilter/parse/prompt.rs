@@ -14,13 +14,19 @@ pub struct Prompt<'a> {
 impl<'a> Prompt<'a> {
     /// `None` where the line runs none of the tools.
     pub fn parse(line: &'a str) -> Option<Self> {
-        let words: Vec<&str> = line.split([' ', '\t', ';', '$', '#', '`', '\'', '"']).filter(|word| !word.is_empty()).take(64).collect();
+        let words: Vec<&str> = line
+            .split([' ', '\t', ';', '$', '#', '`', '\'', '"'])
+            .filter(|word| !word.is_empty())
+            .take(64)
+            .collect();
         let program = |word: &&'a str| word.rsplit('/').next().unwrap_or(word);
         let is_run = |index: usize, name: &str| {
             let next = words.get(index + 1).copied().unwrap_or_default();
             match name {
                 "nft" | "ipset" => next.starts_with('-') || matches!(next, "list" | "save"),
-                _ if name.starts_with("iptables") || name.starts_with("ip6tables") => name.ends_with("-save") || next.starts_with('-'),
+                _ if name.starts_with("iptables") || name.starts_with("ip6tables") => {
+                    name.ends_with("-save") || next.starts_with('-')
+                }
                 _ => false,
             }
         };
@@ -30,9 +36,11 @@ impl<'a> Prompt<'a> {
             return Some(Self::default());
         }
         let arguments = words.get(start + 1..)?;
-        let after = |flags: &[&str]| arguments.iter().skip_while(|word| !flags.contains(word)).nth(1).copied();
+        let after =
+            |flags: &[&str]| arguments.iter().skip_while(|word| !flags.contains(word)).nth(1).copied();
         let is_iptables = !matches!(tool, "nft" | "ipset");
-        let filter = after(&["|"]).is_some_and(|next| matches!(next, "grep" | "egrep" | "head" | "tail" | "sort" | "uniq"));
+        let filter = after(&["|"])
+            .is_some_and(|next| matches!(next, "grep" | "egrep" | "head" | "tail" | "sort" | "uniq"));
         let terse = tool == "nft" && arguments.iter().any(|word| matches!(*word, "-t" | "--terse" | "chain"));
         Some(Self {
             backend: backend_of(tool).filter(|_| is_iptables),

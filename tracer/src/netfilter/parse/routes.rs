@@ -6,7 +6,10 @@ use anyhow::ensure;
 use foldhash::HashMap;
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
-use crate::recording::{Address, IfIndex, Link, NextHop, Route, RouteKind, RoutingAction, RoutingRule, Snapshot, TABLE_LOCAL, TABLE_MAIN};
+use crate::recording::{
+    Address, IfIndex, Link, NextHop, Route, RouteKind, RoutingAction, RoutingRule, Snapshot, TABLE_LOCAL,
+    TABLE_MAIN,
+};
 
 #[derive(Default)]
 struct Reader<'a> {
@@ -24,14 +27,24 @@ pub fn parse_routes(text: &str) -> anyhow::Result<Snapshot> {
         reader.line(&line.split_whitespace().skip_while(|&word| word == ">").collect::<Vec<_>>());
     }
     let mut host = reader.host;
-    ensure!(!host.routes.is_empty(), "there is no route in it; save the output of `ip route` (`ip -6 route` for IPv6)");
+    ensure!(
+        !host.routes.is_empty(),
+        "there is no route in it; save the output of `ip route` (`ip -6 route` for IPv6)"
+    );
     // Which packets another table is for is in `ip rule`, so where one has a route, the answer is not known.
-    let mut others: Vec<(bool, u32)> = host.routes.iter().map(|route| (route.destination.addr().is_ipv6(), route.table)).collect();
+    let mut others: Vec<(bool, u32)> =
+        host.routes.iter().map(|route| (route.destination.addr().is_ipv6(), route.table)).collect();
     others.retain(|&(_, table)| table != TABLE_LOCAL && table != TABLE_MAIN);
     others.sort_unstable();
     others.dedup();
     for (ipv6, other) in others {
-        let rule = |(priority, table)| RoutingRule { ipv6, priority, partial: table == other, action: RoutingAction::Table(table), ..RoutingRule::default() };
+        let rule = |(priority, table)| RoutingRule {
+            ipv6,
+            priority,
+            partial: table == other,
+            action: RoutingAction::Table(table),
+            ..RoutingRule::default()
+        };
         host.routing_rules.extend([(0, TABLE_LOCAL), (1, other), (2, TABLE_MAIN)].map(rule));
     }
     Ok(host)
@@ -42,21 +55,36 @@ impl<'a> Reader<'a> {
         let after = |key: &str| words.iter().skip_while(|word| **word != key).nth(1).copied();
         let (&first, rest) = words.split_first()?;
         if first == "nexthop" {
-            let hop = NextHop { device: self.device(after("dev")?), gateway: after("via").and_then(|word| word.parse().ok()) };
+            let hop = NextHop {
+                device: self.device(after("dev")?),
+                gateway: after("via").and_then(|word| word.parse().ok()),
+            };
             self.host.routes.last_mut()?.next_hops.push(hop);
             return Some(());
         }
         let (kind, destination) = match kind(first) {
             Some(kind) => (kind, *rest.first()?),
-            None if ["dev", "via", "proto", "metric", "nhid"].iter().any(|key| words.contains(key)) || rest.is_empty() => (RouteKind::Unicast, first),
+            None if ["dev", "via", "proto", "metric", "nhid"].iter().any(|key| words.contains(key))
+                || rest.is_empty() =>
+            {
+                (RouteKind::Unicast, first)
+            }
             None => return None,
         };
         let gateway: Option<IpAddr> = after("via").and_then(|word| word.parse().ok());
         let source: Option<IpAddr> = after("src").and_then(|word| word.parse().ok());
         let destination = match destination {
-            "default" if gateway.or(source).map_or(self.ipv6 || words.contains(&"pref"), |address| address.is_ipv6()) => Ipv6Net::default().into(),
+            "default"
+                if gateway
+                    .or(source)
+                    .map_or(self.ipv6 || words.contains(&"pref"), |address| address.is_ipv6()) =>
+            {
+                Ipv6Net::default().into()
+            }
             "default" => Ipv4Net::default().into(),
-            word => word.parse::<IpNet>().ok().or_else(|| word.parse::<IpAddr>().ok().map(IpNet::from))?.trunc(),
+            word => {
+                word.parse::<IpNet>().ok().or_else(|| word.parse::<IpAddr>().ok().map(IpNet::from))?.trunc()
+            }
         };
         self.ipv6 = destination.addr().is_ipv6();
         let device = after("dev").map(|name| self.device(name));
@@ -77,7 +105,15 @@ impl<'a> Reader<'a> {
         }
         let next_hops = device.map(|device| NextHop { device, gateway }).into_iter().collect();
         let metric = after("metric").and_then(|word| word.parse().ok()).unwrap_or(0);
-        self.host.routes.push(Route { table, destination, kind, next_hops, source, metric, ..Route::default() });
+        self.host.routes.push(Route {
+            table,
+            destination,
+            kind,
+            next_hops,
+            source,
+            metric,
+            ..Route::default()
+        });
         Some(())
     }
 

@@ -47,7 +47,9 @@ pub fn address(word: &str) -> Option<u128> {
 /// An address, a prefix or a range.
 pub fn addresses(word: &str) -> Option<Span> {
     match word.split_once('/') {
-        Some((first, length)) => prefix(address(first)?, length.parse().ok()?, if word.contains(':') { 128 } else { 32 }),
+        Some((first, length)) => {
+            prefix(address(first)?, length.parse().ok()?, if word.contains(':') { 128 } else { 32 })
+        }
         None => range(word, '-', address),
     }
 }

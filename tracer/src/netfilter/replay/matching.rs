@@ -63,7 +63,9 @@ impl<'r> Walk<'r> {
                 self.member(&table[*set], &keys, || self.why_unknown(table, key, packet))
             }
             Match::IpSet(name, sides) => match self.ruleset.ipsets.get(&**name) {
-                Some(set) if set.union.is_empty() || set.members.unknown.is_some() => self.in_ipset(set, sides, packet),
+                Some(set) if set.union.is_empty() || set.members.unknown.is_some() => {
+                    self.in_ipset(set, sides, packet)
+                }
                 Some(list) => Truth::any(list.union.iter().map(|name| match self.ruleset.ipsets.get(name) {
                     Some(set) => self.in_ipset(set, sides, packet),
                     None => missing_ipset(name),

@@ -17,8 +17,10 @@ const STATUSES: Names = &[
 ];
 
 pub fn conntrack(options: &[&Opt<'_>]) -> Vec<Match> {
-    let (states, others): (Vec<&Opt<'_>>, Vec<_>) = options.iter().partition(|option| option.name == "--ctstate");
-    let read = |option: &Opt<'_>| one(option).map_or_else(|| unread(option), |test| test.negated_if(option.negated));
+    let (states, others): (Vec<&Opt<'_>>, Vec<_>) =
+        options.iter().partition(|option| option.name == "--ctstate");
+    let read =
+        |option: &Opt<'_>| one(option).map_or_else(|| unread(option), |test| test.negated_if(option.negated));
     let mut tests: Vec<Match> = states.into_iter().map(read).collect();
     if !others.is_empty() {
         let others = Match::All(others.into_iter().map(read).collect());
@@ -40,7 +42,11 @@ pub fn state(list: &str) -> Option<Match> {
         }
     }
     let by_state = Match::any_bit(Field::CtState, states);
-    Some(if statuses == 0 { by_state } else { Match::Any([by_state, Match::any_bit(Field::CtStatus, statuses)].into()) })
+    Some(if statuses == 0 {
+        by_state
+    } else {
+        Match::Any([by_state, Match::any_bit(Field::CtStatus, statuses)].into())
+    })
 }
 
 fn one(option: &Opt<'_>) -> Option<Match> {
@@ -51,9 +57,15 @@ fn one(option: &Opt<'_>) -> Option<Match> {
         "--ctstate" => state(argument),
         "--ctstatus" => Some(Match::any_bit(Field::CtStatus, flags(STATUSES, argument)?)),
         "--ctproto" => protocol(argument),
-        "--ctdir" => Some(Match::equals(Field::CtDirection, named(&[("ORIGINAL", 0), ("REPLY", 1)], argument)?)),
-        "--ctorigsrc" | "--ctorigdst" | "--ctreplsrc" | "--ctrepldst" => address(Field::CtAddress { reply, side }, argument),
-        "--ctorigsrcport" | "--ctorigdstport" | "--ctreplsrcport" | "--ctrepldstport" => ports(Field::CtPort { reply, side }, argument),
+        "--ctdir" => {
+            Some(Match::equals(Field::CtDirection, named(&[("ORIGINAL", 0), ("REPLY", 1)], argument)?))
+        }
+        "--ctorigsrc" | "--ctorigdst" | "--ctreplsrc" | "--ctrepldst" => {
+            address(Field::CtAddress { reply, side }, argument)
+        }
+        "--ctorigsrcport" | "--ctorigdstport" | "--ctreplsrcport" | "--ctrepldstport" => {
+            ports(Field::CtPort { reply, side }, argument)
+        }
         _ => None,
     }
 }

@@ -6,7 +6,10 @@ use super::options::Opt;
 use crate::netfilter::bits::Span;
 use crate::netfilter::op::{Device, Field, Match, Side, address_type, ct_state};
 use crate::netfilter::parse::lines::excerpt;
-use crate::netfilter::parse::values::{self, ADDRESS_TYPES, DSCP_CLASSES, ICMP_TYPES, ICMPV6_TYPES, Names, PACKET_TYPES, TCP_FLAGS, named, number, number_or};
+use crate::netfilter::parse::values::{
+    self, ADDRESS_TYPES, DSCP_CLASSES, ICMP_TYPES, ICMPV6_TYPES, Names, PACKET_TYPES, TCP_FLAGS, named,
+    number, number_or,
+};
 
 /// All of the result must hold. `name` is empty for options that follow `-p` without `-m`.
 pub fn extension(name: &str, options: &[&Opt<'_>]) -> Vec<Match> {
@@ -17,7 +20,11 @@ pub fn extension(name: &str, options: &[&Opt<'_>]) -> Vec<Match> {
         "addrtype" => return address_types(options),
         "rpfilter" => reverse_path(options),
         // These change what `--match-set` itself answers.
-        "set" if options.iter().any(|option| option.name == "--return-nomatch" || option.argument().is_some()) => {
+        "set"
+            if options
+                .iter()
+                .any(|option| option.name == "--return-nomatch" || option.argument().is_some()) =>
+        {
             unknown("it depends on the counters or flags of the set's members")
         }
         "nfacct" => return Vec::new(),
@@ -25,7 +32,9 @@ pub fn extension(name: &str, options: &[&Opt<'_>]) -> Vec<Match> {
             Some(set) => Match::constant(!set.negated),
             None => unknown("it depends on the packets seen before"),
         },
-        "statistic" => match find("--probability").and_then(|option| Some((option.argument()?.parse::<f64>().ok()?, option.negated))) {
+        "statistic" => match find("--probability")
+            .and_then(|option| Some((option.argument()?.parse::<f64>().ok()?, option.negated)))
+        {
             Some((1.0, negated)) => Match::constant(!negated),
             Some((0.0, negated)) => Match::constant(negated),
             _ => unknown("the kernel picks by chance or by turns"),
@@ -45,8 +54,9 @@ pub fn extension(name: &str, options: &[&Opt<'_>]) -> Vec<Match> {
             let expected = Match::any_bit(Field::CtState, ct_state::RELATED | ct_state::ESTABLISHED);
             Match::All([expected, unknown("the connection's helper is not known")].into())
         }
-        "" | "tcp" | "udp" | "sctp" | "udplite" | "dccp" | "multiport" | "icmp" | "icmp6" | "icmpv6" | "mark" | "connmark" | "state" | "set" | "iprange"
-        | "length" | "ttl" | "hl" | "tos" | "dscp" | "pkttype" | "physdev" => {
+        "" | "tcp" | "udp" | "sctp" | "udplite" | "dccp" | "multiport" | "icmp" | "icmp6" | "icmpv6"
+        | "mark" | "connmark" | "state" | "set" | "iprange" | "length" | "ttl" | "hl" | "tos" | "dscp"
+        | "pkttype" | "physdev" => {
             let read = |option: &&Opt<'_>| one(name, option).unwrap_or_else(|| unread(option));
             return options.iter().map(read).collect();
         }
@@ -64,10 +74,14 @@ fn one(extension: &str, option: &Opt<'_>) -> Option<Match> {
     let (source, destination) = (Field::Port(Side::Source), Field::Port(Side::Destination));
     let test = match (option.name, arguments.as_slice()) {
         ("--sport" | "--sports" | "--source-port" | "--source-ports", [list]) => ports(source, list)?,
-        ("--dport" | "--dports" | "--destination-port" | "--destination-ports", [list]) => ports(destination, list)?,
+        ("--dport" | "--dports" | "--destination-port" | "--destination-ports", [list]) => {
+            ports(destination, list)?
+        }
         ("--ports", [list]) => Match::Any([ports(source, list)?, ports(destination, list)?].into()),
         ("--syn", []) => Match::masked(Field::TcpFlags, 0x17u8, 0x02u8),
-        ("--tcp-flags", [mask, set]) => Match::masked(Field::TcpFlags, flags(TCP_FLAGS, mask)?, flags(TCP_FLAGS, set)?),
+        ("--tcp-flags", [mask, set]) => {
+            Match::masked(Field::TcpFlags, flags(TCP_FLAGS, mask)?, flags(TCP_FLAGS, set)?)
+        }
         ("--icmp-type", ["any" | "255"]) => Match::constant(true),
         ("--icmp-type", [word]) => icmp(ICMP_TYPES, word)?,
         ("--icmpv6-type", [word]) => icmp(ICMPV6_TYPES, word)?,
@@ -77,20 +91,30 @@ fn one(extension: &str, option: &Opt<'_>) -> Option<Match> {
         }
         ("--mark", [word]) => masked(Field::Mark, word)?,
         ("--state", [list]) => conntrack::state(list)?,
-        ("--match-set" | "--set", [name, sides]) => Match::IpSet((*name).into(), sides.split(',').map(side).collect::<Option<_>>()?),
+        ("--match-set" | "--set", [name, sides]) => {
+            Match::IpSet((*name).into(), sides.split(',').map(side).collect::<Option<_>>()?)
+        }
         ("--update-counters" | "--update-subcounters", []) => return Some(Match::constant(true)),
         ("--src-range", [word]) => Match::within(Field::Address(Side::Source), values::addresses(word)?),
         ("--dst-range", [word]) => Match::within(Field::Address(Side::Destination), values::addresses(word)?),
         ("--length", [word]) => Match::within(Field::Length, colon_range(word)?),
         ("--ttl-eq" | "--hl-eq", [word]) => Match::equals(Field::Ttl, number(word)?),
-        ("--ttl-gt" | "--hl-gt", [word]) => Match::within(Field::Ttl, Span::new(0u8, number(word)?)).negated_if(true),
-        ("--ttl-lt" | "--hl-lt", [word]) => Match::within(Field::Ttl, Span::new(number(word)?, u128::MAX)).negated_if(true),
-        ("--tos", [word]) => masked(Field::Tos, word)?,
-        ("--dscp" | "--dscp-class", [word]) => Match::masked(Field::Tos, 0xfcu8, number_or(DSCP_CLASSES, word)? << 2),
-        ("--pkt-type", [word]) => Match::equals(Field::PacketType, named(PACKET_TYPES, word)?),
-        ("--physdev-in" | "--physdev-out", [_]) | ("--physdev-is-in" | "--physdev-is-out" | "--physdev-is-bridged", []) => {
-            Match::All([Match::equals(Field::Bridged, 1u8), Match::Unknown("the bridge port is not known".into())].into())
+        ("--ttl-gt" | "--hl-gt", [word]) => {
+            Match::within(Field::Ttl, Span::new(0u8, number(word)?)).negated_if(true)
         }
+        ("--ttl-lt" | "--hl-lt", [word]) => {
+            Match::within(Field::Ttl, Span::new(number(word)?, u128::MAX)).negated_if(true)
+        }
+        ("--tos", [word]) => masked(Field::Tos, word)?,
+        ("--dscp" | "--dscp-class", [word]) => {
+            Match::masked(Field::Tos, 0xfcu8, number_or(DSCP_CLASSES, word)? << 2)
+        }
+        ("--pkt-type", [word]) => Match::equals(Field::PacketType, named(PACKET_TYPES, word)?),
+        ("--physdev-in" | "--physdev-out", [_])
+        | ("--physdev-is-in" | "--physdev-is-out" | "--physdev-is-bridged", []) => Match::All(
+            [Match::equals(Field::Bridged, 1u8), Match::Unknown("the bridge port is not known".into())]
+                .into(),
+        ),
         _ => return None,
     };
     Some(test.negated_if(option.negated))
@@ -133,7 +157,10 @@ fn masked(field: Field, word: &str) -> Option<Match> {
 
 fn icmp(names: Names, word: &str) -> Option<Match> {
     Some(match word.split_once('/') {
-        Some((kind, code)) => Match::All([Match::equals(Field::IcmpType, number(kind)?), Match::equals(Field::IcmpCode, number(code)?)].into()),
+        Some((kind, code)) => Match::All(
+            [Match::equals(Field::IcmpType, number(kind)?), Match::equals(Field::IcmpCode, number(code)?)]
+                .into(),
+        ),
         None => Match::equals(Field::IcmpType, number_or(names, word)?),
     })
 }
@@ -147,17 +174,29 @@ fn address_types(options: &[&Opt<'_>]) -> Vec<Match> {
     let device = options.iter().find_map(|option| limit(option));
     let read = |option: &Opt<'_>| {
         let side = side(option.name.strip_prefix("--")?.strip_suffix("-type")?)?;
-        let kinds: Vec<u128> = option.argument()?.split(',').map(|word| named(ADDRESS_TYPES, word)).collect::<Option<_>>()?;
+        let kinds: Vec<u128> =
+            option.argument()?.split(',').map(|word| named(ADDRESS_TYPES, word)).collect::<Option<_>>()?;
         Some(address_type(side, device, &kinds).negated_if(option.negated))
     };
-    options.iter().filter(|option| limit(option).is_none()).map(|option| read(option).unwrap_or_else(|| unread(option))).collect()
+    options
+        .iter()
+        .filter(|option| limit(option).is_none())
+        .map(|option| read(option).unwrap_or_else(|| unread(option)))
+        .collect()
 }
 
 /// For IPv6, unicast and multicast go by the address alone, and must hold as well as one of the other types.
 fn address_type(side: Side, device: Option<Device>, kinds: &[u128]) -> Match {
-    let is_one_of = |kinds: &[u128]| Match::Within(Field::AddressType(side, device).into(), kinds.iter().map(|&kind| Span::one(kind)).collect());
-    let [unspecified, unicast, multicast] = [0, address_type::UNICAST, address_type::MULTICAST].map(u128::from);
-    let (by_address, by_route): (Vec<u128>, Vec<u128>) = kinds.iter().partition(|kind| [unspecified, unicast, multicast].contains(kind));
+    let is_one_of = |kinds: &[u128]| {
+        Match::Within(
+            Field::AddressType(side, device).into(),
+            kinds.iter().map(|&kind| Span::one(kind)).collect(),
+        )
+    };
+    let [unspecified, unicast, multicast] =
+        [0, address_type::UNICAST, address_type::MULTICAST].map(u128::from);
+    let (by_address, by_route): (Vec<u128>, Vec<u128>) =
+        kinds.iter().partition(|kind| [unspecified, unicast, multicast].contains(kind));
     if by_address.is_empty() {
         return is_one_of(kinds);
     }
@@ -171,12 +210,18 @@ fn address_type(side: Side, device: Option<Device>, kinds: &[u128]) -> Match {
     });
     let ipv6 = by_address.chain((!by_route.is_empty()).then(|| is_one_of(&by_route)));
     let version = |version: u8| Match::equals(Field::IpVersion, version);
-    Match::Any([Match::All([version(4), is_one_of(kinds)].into()), Match::All(ipv6.chain([version(6)]).collect())].into())
+    Match::Any(
+        [Match::All([version(4), is_one_of(kinds)].into()), Match::All(ipv6.chain([version(6)]).collect())]
+            .into(),
+    )
 }
 
 fn reverse_path(options: &[&Opt<'_>]) -> Match {
     let has = |name: &str| options.iter().any(|option| option.name == name);
-    if let Some(other) = options.iter().find(|option| !["--loose", "--validmark", "--accept-local", "--invert"].contains(&option.name)) {
+    if let Some(other) = options
+        .iter()
+        .find(|option| !["--loose", "--validmark", "--accept-local", "--invert"].contains(&option.name))
+    {
         return unread(other);
     }
     let only = (!has("--loose")).then_some(Device::Input);

@@ -55,7 +55,10 @@ impl Listing {
         lines.skip();
         loop {
             let Some(line) = lines.peek().filter(|line| saved_table(line).is_none()) else {
-                self.flaw = Some(format!("the table {name} in {} is cut short, with no COMMIT: {REMEDY}", lines.origin));
+                self.flaw = Some(format!(
+                    "the table {name} in {} is cut short, with no COMMIT: {REMEDY}",
+                    lines.origin
+                ));
                 break;
             };
             if line == "COMMIT" {
@@ -79,8 +82,11 @@ impl Listing {
         let mut past_policies = false;
         self.alone = true;
         while let Some(line) = lines.peek() {
-            if let Some(hook) = line.strip_prefix("-P ").and_then(|rest| built_in(rest.split_whitespace().next()?)) {
-                let restarts = hook == HookPoint::Prerouting || (hook == HookPoint::Input && hooks.contains(&HookPoint::Output));
+            if let Some(hook) =
+                line.strip_prefix("-P ").and_then(|rest| built_in(rest.split_whitespace().next()?))
+            {
+                let restarts = hook == HookPoint::Prerouting
+                    || (hook == HookPoint::Input && hooks.contains(&HookPoint::Output));
                 if past_policies || hooks.contains(&hook) || (restarts && !hooks.is_empty()) {
                     break;
                 }
@@ -92,23 +98,39 @@ impl Listing {
                 continue;
             } else {
                 if matches!(line, "..." | "…" | "[...]") {
-                    self.flaw = Some(format!("{} leaves rules out: save the whole output of `iptables-save`", lines.here()));
+                    self.flaw = Some(format!(
+                        "{} leaves rules out: save the whole output of `iptables-save`",
+                        lines.here()
+                    ));
                 }
                 break;
             }
             if !self.entry(line) && self.flaw.is_none() {
-                self.flaw = Some(format!("{} is no whole rule ({}): save the whole output of `iptables-save`", lines.here(), excerpt(line)));
+                self.flaw = Some(format!(
+                    "{} is no whole rule ({}): save the whole output of `iptables-save`",
+                    lines.here(),
+                    excerpt(line)
+                ));
             }
             lines.skip();
         }
         self.table.name = table_with(&hooks, prompted).to_owned();
         if hooks.is_empty() {
-            self.flaw = Some(format!("the rules from {start} on have no table or policies above them: save the whole output of `iptables-save`"));
+            self.flaw = Some(format!(
+                "the rules from {start} on have no table or policies above them: save the whole output of `iptables-save`"
+            ));
         }
         // Their writers never leave these empty, and the list itself has no mark at its end.
-        let is_never_empty = |name: &str| ["cali-tw-", "cali-fw-", "KUBE-SVC-", "KUBE-SEP-"].iter().any(|start| name.starts_with(start));
-        if let Some(chain) = self.table.chains().find(|chain| chain.rules.is_empty() && is_never_empty(&chain.name)) {
-            self.flaw = Some(format!("the list from {start} on is cut short, for {} has no rules: run `iptables-save`", chain.name));
+        let is_never_empty = |name: &str| {
+            ["cali-tw-", "cali-fw-", "KUBE-SVC-", "KUBE-SEP-"].iter().any(|start| name.starts_with(start))
+        };
+        if let Some(chain) =
+            self.table.chains().find(|chain| chain.rules.is_empty() && is_never_empty(&chain.name))
+        {
+            self.flaw = Some(format!(
+                "the list from {start} on is cut short, for {} has no rules: run `iptables-save`",
+                chain.name
+            ));
         }
     }
 

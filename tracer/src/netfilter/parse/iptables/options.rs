@@ -6,8 +6,19 @@ use smallvec::SmallVec;
 
 /// These take the next word whatever it looks like.
 const TAKE_TEXT: [&str; 13] = [
-    "-A", "-j", "-g", "-i", "-o", "-m", "--comment", "--match-set", "--name", "--string", "--log-prefix",
-    "--nflog-prefix", "--nfacct-name",
+    "-A",
+    "-j",
+    "-g",
+    "-i",
+    "-o",
+    "-m",
+    "--comment",
+    "--match-set",
+    "--name",
+    "--string",
+    "--log-prefix",
+    "--nflog-prefix",
+    "--nfacct-name",
 ];
 
 #[derive(Debug)]
@@ -37,11 +48,13 @@ pub fn split(line: &str) -> Option<Vec<Opt<'_>>> {
     let mut rest = line.trim_start();
     while !rest.is_empty() {
         let start = line.len() - rest.len();
-        let wants_text = options.last().is_some_and(|last| last.arguments.is_empty() && TAKE_TEXT.contains(&last.name));
+        let wants_text =
+            options.last().is_some_and(|last| last.arguments.is_empty() && TAKE_TEXT.contains(&last.name));
         let (word, after) = match rest.strip_prefix('"') {
             Some(inner) => quoted(inner)?,
             None => {
-                let (word, after) = rest.split_at(rest.bytes().position(|byte| byte.is_ascii_whitespace()).unwrap_or(rest.len()));
+                let (word, after) = rest
+                    .split_at(rest.bytes().position(|byte| byte.is_ascii_whitespace()).unwrap_or(rest.len()));
                 if word == "!" {
                     (negated, rest) = (true, after.trim_start());
                     continue;

@@ -10,7 +10,8 @@ use crate::netfilter::parse::values::{self, PROTOCOLS};
 /// Adds the rule to its chain. False where the line is not a whole rule.
 pub fn add(listing: &mut Listing, line: &str, mut counter: Option<u64>) -> bool {
     let Some(options) = options::split(line) else { return false };
-    let Some((chain, end)) = options.first().and_then(Opt::argument).zip(options.last().map(|last| last.end)) else {
+    let Some((chain, end)) = options.first().and_then(Opt::argument).zip(options.last().map(|last| last.end))
+    else {
         return false;
     };
     let mut text = line.get(..end).unwrap_or(line).to_owned();
@@ -21,18 +22,25 @@ pub fn add(listing: &mut Listing, line: &str, mut counter: Option<u64>) -> bool 
     for option in options.iter().skip(1) {
         listing.ipv6 = listing.ipv6.or_else(|| tells_ip_version(option));
         match option.name {
-            "-m" | "--match" | "-j" | "--jump" | "-g" | "--goto" if option.argument().is_none() => return false,
+            "-m" | "--match" | "-j" | "--jump" | "-g" | "--goto" if option.argument().is_none() => {
+                return false;
+            }
             "-m" | "--match" if option.argument() == Some("comment") => {}
-            "-m" | "--match" | "-j" | "--jump" | "-g" | "--goto" => extensions.push((Some(option), Vec::new())),
+            "-m" | "--match" | "-j" | "--jump" | "-g" | "--goto" => {
+                extensions.push((Some(option), Vec::new()))
+            }
             "--comment" => comments.push(option.arguments.join(" ")),
             "-c" | "--set-counters" => {
                 counter = option.arguments.first().and_then(|packets| packets.parse().ok());
-                let (before, after) = (line.get(..option.start).unwrap_or_default(), line.get(option.end..end));
+                let (before, after) =
+                    (line.get(..option.start).unwrap_or_default(), line.get(option.end..end));
                 text = format!("{}{}", before.trim_end(), after.unwrap_or_default());
             }
             "-" | "--" => return false,
             _ => match own_match(option) {
-                Some(test) => ops.push(Op::Match(test.map_or_else(|| matches::unread(option), |test| test.negated_if(option.negated)))),
+                Some(test) => ops.push(Op::Match(
+                    test.map_or_else(|| matches::unread(option), |test| test.negated_if(option.negated)),
+                )),
                 None => extensions.last_mut().into_iter().for_each(|(_, options)| options.push(option)),
             },
         }
@@ -40,10 +48,13 @@ pub fn add(listing: &mut Listing, line: &str, mut counter: Option<u64>) -> bool 
 
     let mut verdict = Vec::new();
     for (extension, options) in &extensions {
-        let (kind, name) = extension.map_or(("-m", ""), |option| (option.name, option.argument().unwrap_or_default()));
+        let (kind, name) =
+            extension.map_or(("-m", ""), |option| (option.name, option.argument().unwrap_or_default()));
         match kind {
             "-m" | "--match" => ops.extend(matches::extension(name, options).into_iter().map(Op::Match)),
-            "-g" | "--goto" if options.is_empty() => verdict.push(Op::Verdict(Verdict::Goto(listing.table.chain_id(name)))),
+            "-g" | "--goto" if options.is_empty() => {
+                verdict.push(Op::Verdict(Verdict::Goto(listing.table.chain_id(name))))
+            }
             _ => verdict.extend(targets::target(listing, chain, name, options)),
         }
     }
@@ -60,7 +71,9 @@ fn own_match(option: &Opt<'_>) -> Option<Option<Match>> {
     let argument = option.argument();
     Some(match option.name {
         "-s" | "--source" | "--src" => argument.and_then(|word| address(Field::Address(Side::Source), word)),
-        "-d" | "--destination" | "--dst" => argument.and_then(|word| address(Field::Address(Side::Destination), word)),
+        "-d" | "--destination" | "--dst" => {
+            argument.and_then(|word| address(Field::Address(Side::Destination), word))
+        }
         "-i" | "--in-interface" => argument.map(|name| device(Device::Input, name)),
         "-o" | "--out-interface" => argument.map(|name| device(Device::Output, name)),
         "-p" | "--protocol" => argument.and_then(protocol),

@@ -56,7 +56,10 @@ impl Run {
 
     pub fn ipv6(&self) -> Option<bool> {
         let by_rules = self.tables.iter().find_map(|listing| listing.ipv6);
-        by_rules.or(self.header.and_then(|header| header.ipv6)).or(self.prompted_ipv6).or(self.warns_of_legacy)
+        by_rules
+            .or(self.header.and_then(|header| header.ipv6))
+            .or(self.prompted_ipv6)
+            .or(self.warns_of_legacy)
     }
 
     /// It has a header, and lacks the line that closes its last table.
@@ -83,7 +86,9 @@ impl Run {
             self.completed = true;
         } else if line.contains("tables-legacy tables present") {
             self.warns_of_legacy = Some(line.contains("ip6tables-legacy"));
-        } else if let Some((start, _)) = line.split_once("' is incompatible").or_else(|| line.split_once("' contains incompatible")) {
+        } else if let Some((start, _)) =
+            line.split_once("' is incompatible").or_else(|| line.split_once("' contains incompatible"))
+        {
             self.incompatible.extend(start.rsplit(['`', '\'']).next().map(str::to_owned));
         } else {
             return false;

@@ -11,8 +11,21 @@ use crate::netfilter::parse::values::{self, DSCP_CLASSES, number, number_or};
 
 /// They let the packet go on, and change nothing that a match can see.
 const INERT: [&str; 15] = [
-    "LOG", "NFLOG", "ULOG", "AUDIT", "TRACE", "LED", "IDLETIMER", "RATEEST", "CHECKSUM", "CLASSIFY", "SECMARK",
-    "CONNSECMARK", "TCPMSS", "TCPOPTSTRIP", "TEE",
+    "LOG",
+    "NFLOG",
+    "ULOG",
+    "AUDIT",
+    "TRACE",
+    "LED",
+    "IDLETIMER",
+    "RATEEST",
+    "CHECKSUM",
+    "CLASSIFY",
+    "SECMARK",
+    "CONNSECMARK",
+    "TCPMSS",
+    "TCPOPTSTRIP",
+    "TEE",
 ];
 
 const WORD: u128 = u32::MAX as u128;
@@ -39,13 +52,17 @@ impl<'a> Options<'a, '_> {
 
 pub fn target(listing: &mut Listing, chain: &str, name: &str, options: &[&Opt<'_>]) -> Vec<Op> {
     if name == "SET" {
-        listing.written_sets.extend(options.iter().filter_map(|option| option.arguments.first()).map(|set| set.to_string()));
+        listing
+            .written_sets
+            .extend(options.iter().filter_map(|option| option.arguments.first()).map(|set| set.to_string()));
     }
     let is_chain = listing.table.chain(name).is_some();
     match (!is_chain).then(|| extension(chain, name, &Options(options))).flatten() {
         Some(ops) => ops,
         None if options.is_empty() => vec![Op::Verdict(Verdict::Jump(listing.table.chain_id(name)))],
-        None => vec![Op::Opaque(format!("podpath does not understand the target {} with these options", excerpt(name)).into())],
+        None => vec![Op::Opaque(
+            format!("podpath does not understand the target {} with these options", excerpt(name)).into(),
+        )],
     }
 }
 
@@ -64,7 +81,9 @@ fn extension(chain: &str, name: &str, options: &Options<'_, '_>) -> Option<Vec<O
         "CT" if options.has("--notrack") => Op::Notrack,
         "CT" => return Some(Vec::new()),
         "SET" if !options.has("--map-set") => return Some(Vec::new()),
-        "DNAT" => Op::Nat(Side::Destination, fixed(options.get(&["--to-destination", "--to"])?, options)?.into()),
+        "DNAT" => {
+            Op::Nat(Side::Destination, fixed(options.get(&["--to-destination", "--to"])?, options)?.into())
+        }
         "SNAT" => Op::Nat(Side::Source, fixed(options.get(&["--to-source", "--to"])?, options)?.into()),
         "MASQUERADE" => Op::Nat(Side::Source, own(options)?.into()),
         "REDIRECT" => Op::Nat(Side::Destination, own(options)?.into()),
@@ -81,7 +100,10 @@ fn extension(chain: &str, name: &str, options: &Options<'_, '_>) -> Option<Vec<O
             None => Op::Set(Register::Ttl, unknown("a rule changed the TTL")),
         },
         "TOS" => Op::Set(Register::Tos, xmark(Field::Tos, value_and_mask(options.get(&["--set-tos"])?)?)),
-        "DSCP" => Op::Set(Register::Tos, xmark(Field::Tos, (number_or(DSCP_CLASSES, options.only()?.1)? << 2, 0xfc))),
+        "DSCP" => Op::Set(
+            Register::Tos,
+            xmark(Field::Tos, (number_or(DSCP_CLASSES, options.only()?.1)? << 2, 0xfc)),
+        ),
         "NFQUEUE" | "QUEUE" => Op::Opaque("a program outside the kernel gives the verdict".into()),
         "TPROXY" | "SYNPROXY" => Op::Opaque("a proxy takes the packet".into()),
         _ if INERT.contains(&name) => return Some(Vec::new()),
@@ -122,7 +144,9 @@ fn connection_mark(options: &Options<'_, '_>) -> Option<Op> {
     let mask = |name| options.get(&[name, "--mask"]).map_or(Some(WORD), number);
     let (packet, connection) = ((Field::Mark, mask("--nfmask")?), (Field::CtMark, mask("--ctmask")?));
     let copy = |(to, cleared): (Field, u128), (from, taken): (Field, u128)| {
-        Expr::from(to).with(Operator::And, !cleared & WORD).combine(Operator::Xor, Expr::from(from).with(Operator::And, taken))
+        Expr::from(to)
+            .with(Operator::And, !cleared & WORD)
+            .combine(Operator::Xor, Expr::from(from).with(Operator::And, taken))
     };
     Some(match () {
         _ if options.has("--left-shift-mark") || options.has("--right-shift-mark") => return None,

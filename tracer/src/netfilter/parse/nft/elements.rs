@@ -55,7 +55,12 @@ impl Shape {
             let start = tokens;
             match self.element(&mut tokens, table).filter(|_| tokens.eat(",") || tokens.rest.is_empty()) {
                 Some(element) => elements.push(element),
-                None => return Set::new(elements, Some(format!("podpath does not understand the element {}", excerpt(start.rest)))),
+                None => {
+                    return Set::new(
+                        elements,
+                        Some(format!("podpath does not understand the element {}", excerpt(start.rest))),
+                    );
+                }
             }
         }
         Set::new(elements, None)
@@ -63,7 +68,11 @@ impl Shape {
 
     fn element(&self, tokens: &mut Tokens<'_>, table: &mut Table) -> Option<Element> {
         let start = *tokens;
-        let key = if tokens.eat("*") { self.key.iter().map(|_| Span::ALL).collect() } else { constants(&self.key, tokens)?? };
+        let key = if tokens.eat("*") {
+            self.key.iter().map(|_| Span::ALL).collect()
+        } else {
+            constants(&self.key, tokens)??
+        };
         // Timeouts, counters and a comment.
         while !matches!(tokens.peek(), "" | "," | ":") {
             match tokens.take()? {
@@ -78,7 +87,10 @@ impl Shape {
             Yields::Verdict => (Some(verdict(tokens, table)?), Vec::new()),
             Yields::Values(kinds) => (None, constants(kinds, tokens)??.into_vec()),
         };
-        Some(Element { key, data: Data::Mapped(Box::new(Mapping { verdict, values, text: one_line(tokens.since(start)) })) })
+        Some(Element {
+            key,
+            data: Data::Mapped(Box::new(Mapping { verdict, values, text: one_line(tokens.since(start)) })),
+        })
     }
 }
 

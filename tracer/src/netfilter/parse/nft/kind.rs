@@ -21,7 +21,20 @@ pub enum Kind {
     Opaque,
 }
 
-pub const IP_VERSIONS: Kind = Kind::Named(&[("ipv4", 4), ("ipv6", 6), ("ip", 4), ("ip6", 6), ("2", 4), ("10", 6), ("0x0800", 4), ("0x86dd", 6), ("arp", 0), ("8021q", 0), ("8021ad", 0), ("vlan", 0)]);
+pub const IP_VERSIONS: Kind = Kind::Named(&[
+    ("ipv4", 4),
+    ("ipv6", 6),
+    ("ip", 4),
+    ("ip6", 6),
+    ("2", 4),
+    ("10", 6),
+    ("0x0800", 4),
+    ("0x86dd", 6),
+    ("arp", 0),
+    ("8021q", 0),
+    ("8021ad", 0),
+    ("vlan", 0),
+]);
 pub const CT_DIRECTIONS: Kind = Kind::Named(&[("original", 0), ("reply", 1)]);
 pub const CT_STATUSES: Kind = Kind::Flags(&[
     ("expected", ct_status::EXPECTED),
@@ -54,7 +67,9 @@ impl Kind {
             "ct_state" => Self::Flags(values::CT_STATES),
             "ct_status" => CT_STATUSES,
             "tcp_flag" => Self::Flags(values::TCP_FLAGS),
-            "ether_addr" | "uid" | "gid" | "ct_label" | "devgroup" | "realm" | "classid" | "iface_type" => Self::Opaque,
+            "ether_addr" | "uid" | "gid" | "ct_label" | "devgroup" | "realm" | "classid" | "iface_type" => {
+                Self::Opaque
+            }
             _ => return None,
         })
     }
@@ -105,7 +120,9 @@ impl Kind {
             Self::Word => numbers(number, 32),
             // Its numbers are the kernel's, and not the versions that stand for them here.
             Self::Named(names) if self == IP_VERSIONS => values::named(names, word).map(Span::one),
-            Self::Named(names) | Self::Flags(names) => values::range(word, '-', |word| number_or(names, word)),
+            Self::Named(names) | Self::Flags(names) => {
+                values::range(word, '-', |word| number_or(names, word))
+            }
         }
     }
 }

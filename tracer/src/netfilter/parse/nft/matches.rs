@@ -15,7 +15,17 @@ const MOST_OPERATORS: usize = 64;
 
 /// Setting these changes nothing that a match can see, or only what is unknown anyway.
 const INERT: [&str; 12] = [
-    "priority", "nftrace", "secmark", "helper", "zone", "label", "event", "timeout", "expectation", "size", "checksum",
+    "priority",
+    "nftrace",
+    "secmark",
+    "helper",
+    "zone",
+    "label",
+    "event",
+    "timeout",
+    "expectation",
+    "size",
+    "checksum",
     "ecn",
 ];
 
@@ -42,7 +52,11 @@ impl Reader<'_, '_> {
             self.ops.push(Op::VerdictMap(key.parts.into(), map));
             return Some(());
         }
-        let unread = |reader: &Self| Match::Unknown(format!("podpath does not understand {}", excerpt(reader.tokens.since(start))).into());
+        let unread = |reader: &Self| {
+            Match::Unknown(
+                format!("podpath does not understand {}", excerpt(reader.tokens.since(start))).into(),
+            )
+        };
         let test = self.comparison(key)?.unwrap_or_else(|| unread(self));
         self.ops.push(Op::Match(test));
         Some(())
@@ -60,13 +74,17 @@ impl Reader<'_, '_> {
 
     /// Operators bind as in C: `level` 0 is `|`, 1 `^`, 2 `&` and 3 a shift. With `kind`, it may be a constant.
     fn expression(&mut self, kind: Option<Kind>, level: usize) -> Option<(Expr, Kind)> {
-        const LEVELS: [(Operator, [&str; 2]); 3] = [(Operator::Or, ["|", "or"]), (Operator::Xor, ["^", "xor"]), (Operator::And, ["&", "and"])];
+        const LEVELS: [(Operator, [&str; 2]); 3] =
+            [(Operator::Or, ["|", "or"]), (Operator::Xor, ["^", "xor"]), (Operator::And, ["&", "and"])];
         let Some((operator, words)) = LEVELS.get(level) else {
             let (mut value, kind) = self.operand(kind)?;
             while let Some(shift) = self.tokens.eat_any(&["<<", ">>", "lshift", "rshift"]) {
                 self.count_operator()?;
                 let count = i8::try_from(number(self.tokens.take()?)?).ok()?;
-                value = Expr::Shift(Box::new(value), if matches!(shift, "<<" | "lshift") { count } else { -count });
+                value = Expr::Shift(
+                    Box::new(value),
+                    if matches!(shift, "<<" | "lshift") { count } else { -count },
+                );
             }
             return Some((value, kind));
         };
@@ -104,7 +122,8 @@ impl Reader<'_, '_> {
 
     /// The outer `None`: no comparison follows. The inner: its constant is not understood.
     fn comparison(&mut self, key: Key) -> Option<Option<Match>> {
-        let operator = self.tokens.eat_any(&["==", "!=", "<", ">", "<=", ">=", "!", "eq", "ne", "lt", "gt", "le", "ge"]);
+        let operator =
+            self.tokens.eat_any(&["==", "!=", "<", ">", "<=", ">=", "!", "eq", "ne", "lt", "gt", "le", "ge"]);
         let negated = matches!(operator, Some("!=" | "ne"));
         if self.tokens.peek().starts_with(['{', '@']) {
             let set = self.set(&key, Yields::Nothing)?;
@@ -112,7 +131,9 @@ impl Reader<'_, '_> {
         }
         let (&[kind], Some(value)) = (key.kinds.as_slice(), key.parts.last().cloned()) else {
             let spans = constants(&key.kinds, &mut self.tokens)?;
-            let each = |spans: smallvec::SmallVec<_>| key.parts.into_iter().zip(spans).map(|(part, span)| Match::within(part, span)).collect();
+            let each = |spans: smallvec::SmallVec<_>| {
+                key.parts.into_iter().zip(spans).map(|(part, span)| Match::within(part, span)).collect()
+            };
             return Some(spans.map(|spans| Match::All(each(spans)).negated_if(negated)));
         };
         let start = self.tokens;
@@ -175,7 +196,9 @@ impl Reader<'_, '_> {
 
     fn assigned(&mut self, kind: Kind) -> Option<Expr> {
         let (start, before) = (self.tokens, self.ops.len());
-        if let Some(key) = self.key() && self.tokens.eat("map") {
+        if let Some(key) = self.key()
+            && self.tokens.eat("map")
+        {
             let map = self.lookup(&key, Yields::Values(vec![kind]))?;
             return Some(Expr::Mapped(key.parts.into(), map));
         }

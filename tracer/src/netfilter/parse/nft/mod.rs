@@ -31,7 +31,10 @@ pub fn managed_table(line: &str) -> Option<&str> {
 /// Whether a line outside any table belongs in one, or brings in rules from elsewhere.
 pub fn is_stray(line: &str) -> bool {
     let opens = line.contains('{') && ["chain ", "set ", "map "].iter().any(|start| line.starts_with(start));
-    opens || ["add rule ", "insert rule ", "add element ", "include \"", "type filter hook "].iter().any(|start| line.starts_with(start))
+    opens
+        || ["add rule ", "insert rule ", "add element ", "include \"", "type filter hook "]
+            .iter()
+            .any(|start| line.starts_with(start))
 }
 
 /// The family and the name, if the line opens a table.
@@ -46,7 +49,11 @@ fn opening(line: &str) -> Option<(Family, &str)> {
 pub(super) fn read_table(lines: &mut Lines<'_>, managed: &[&str]) -> Option<NftTable> {
     let (family, name) = opening(lines.peek()?)?;
     next_item(lines, true);
-    let mut reader = TableReader { table: Table::new(Backend::Nftables, family, name), findings: Findings::default(), flaw: None };
+    let mut reader = TableReader {
+        table: Table::new(Backend::Nftables, family, name),
+        findings: Findings::default(),
+        flaw: None,
+    };
     if reader.body(lines).is_none() {
         reader.flaw = Some(format!("the table {family} {name} in {} is cut short", lines.origin));
     }
@@ -56,7 +63,11 @@ pub(super) fn read_table(lines: &mut Lines<'_>, managed: &[&str]) -> Option<NftT
         table[id].unknown = Some(format!("rules change the set {name} as packets pass"));
     }
     let is_view = findings.hides_matches || managed.contains(&format!("{family} {name}").as_str());
-    Some(NftTable { table, is_view, flaw: flaw.map(|flaw| format!("{flaw}: save the whole output of `nft list ruleset`")) })
+    Some(NftTable {
+        table,
+        is_view,
+        flaw: flaw.map(|flaw| format!("{flaw}: save the whole output of `nft list ruleset`")),
+    })
 }
 
 struct TableReader {
@@ -80,12 +91,14 @@ impl TableReader {
     fn body(&mut self, lines: &mut Lines<'_>) -> Option<()> {
         loop {
             match within(lines, true)? {
-                Item::Open(head) => match head.split_once(' ').map(|(kind, name)| (kind, unquoted(name.trim()))) {
-                    Some(("chain", name)) => self.chain(lines, name)?,
-                    Some(("set" | "map", name)) => self.set(lines, name)?,
-                    // A named counter, limit, helper or flowtable.
-                    _ => while within(lines, false)? != Item::Close {},
-                },
+                Item::Open(head) => {
+                    match head.split_once(' ').map(|(kind, name)| (kind, unquoted(name.trim()))) {
+                        Some(("chain", name)) => self.chain(lines, name)?,
+                        Some(("set" | "map", name)) => self.set(lines, name)?,
+                        // A named counter, limit, helper or flowtable.
+                        _ => while within(lines, false)? != Item::Close {},
+                    }
+                }
                 Item::Statement(text, _) => match text.split_whitespace().next() {
                     Some("flags") => self.table.dormant = text.contains("dormant"),
                     None | Some("comment" | "define") => {}
@@ -97,7 +110,9 @@ impl TableReader {
     }
 
     fn note_flaw(&mut self, lines: &Lines<'_>, text: &str) {
-        self.flaw.get_or_insert_with(|| format!("podpath does not understand {} before {}", excerpt(text), lines.here()));
+        self.flaw.get_or_insert_with(|| {
+            format!("podpath does not understand {} before {}", excerpt(text), lines.here())
+        });
     }
 
     fn chain(&mut self, lines: &mut Lines<'_>, name: &str) -> Option<()> {
@@ -105,10 +120,15 @@ impl TableReader {
         self.table[id].declared = true;
         while let Item::Statement(text, remark) = within(lines, false)? {
             // Older versions of nft show iptables' matches, and all that follows them, as a comment.
-            let is_hidden = |remark: &str| !remark.starts_with("handle ") && remark.contains("counter packets ");
-            let is_hidden_target = |remark: &str| text.contains("counter packets ") && !remark.starts_with("handle ");
-            let of_iptables = matches!(self.table.name.as_str(), "filter" | "nat" | "mangle" | "raw" | "security") && self.table.family != Family::Inet;
-            self.findings.hides_matches |= of_iptables && remark.is_some_and(|remark| is_hidden(remark) || is_hidden_target(remark));
+            let is_hidden =
+                |remark: &str| !remark.starts_with("handle ") && remark.contains("counter packets ");
+            let is_hidden_target =
+                |remark: &str| text.contains("counter packets ") && !remark.starts_with("handle ");
+            let of_iptables =
+                matches!(self.table.name.as_str(), "filter" | "nat" | "mangle" | "raw" | "security")
+                    && self.table.family != Family::Inet;
+            self.findings.hides_matches |=
+                of_iptables && remark.is_some_and(|remark| is_hidden(remark) || is_hidden_target(remark));
             let mut tokens = Tokens::new(text);
             match (tokens.take(), &mut self.table[id]) {
                 (None, _) => {}
@@ -144,7 +164,8 @@ impl TableReader {
                 "elements" => {
                     tokens.take();
                     tokens.eat("=");
-                    elements = tokens.rest.strip_prefix('{').and_then(|rest| rest.strip_suffix('}')).unwrap_or(text);
+                    elements =
+                        tokens.rest.strip_prefix('{').and_then(|rest| rest.strip_suffix('}')).unwrap_or(text);
                 }
                 "..." | "…" => self.note_flaw(lines, text),
                 _ => {}
@@ -154,7 +175,9 @@ impl TableReader {
         self.table[id] = match shape {
             Some(shape) => shape.set(elements, &mut self.table),
             None if elements.is_empty() => Set::default(),
-            None => Set::new(Vec::new(), Some(format!("podpath does not understand the type of the set {name}"))),
+            None => {
+                Set::new(Vec::new(), Some(format!("podpath does not understand the type of the set {name}")))
+            }
         };
         Some(())
     }

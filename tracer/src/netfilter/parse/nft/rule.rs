@@ -34,19 +34,34 @@ pub fn rule(text: &str, table: &mut Table, findings: &mut Findings) -> Rule {
         Some((statements, comment)) if !comment.contains('"') => (statements, Some(comment)),
         _ => (text, None),
     };
-    let mut reader = Reader { tokens: Tokens::new(statements), table, ops: Vec::new(), operators: 0, findings, counter: None };
+    let mut reader = Reader {
+        tokens: Tokens::new(statements),
+        table,
+        ops: Vec::new(),
+        operators: 0,
+        findings,
+        counter: None,
+    };
     while !reader.tokens.rest.is_empty() {
         let (start, before) = (reader.tokens, reader.ops.len());
         if reader.statement().is_none() {
             reader.ops.truncate(before);
-            reader.ops.push(Op::Opaque(format!("podpath does not understand {}", excerpt(start.rest.trim_end())).into()));
+            reader.ops.push(Op::Opaque(
+                format!("podpath does not understand {}", excerpt(start.rest.trim_end())).into(),
+            ));
             break;
         }
     }
     // A counter with a match after it counts more than the rule acts on.
-    let counts_all = |&(_, before): &(u64, usize)| !reader.ops.iter().skip(before).any(|op| matches!(op, Op::Match(_)));
+    let counts_all =
+        |&(_, before): &(u64, usize)| !reader.ops.iter().skip(before).any(|op| matches!(op, Op::Match(_)));
     let counter = reader.counter.filter(counts_all).map(|(packets, _)| packets);
-    Rule { text: one_line(text), comments: comment.map(str::to_owned).into_iter().collect(), counter, ops: reader.ops.into() }
+    Rule {
+        text: one_line(text),
+        comments: comment.map(str::to_owned).into_iter().collect(),
+        counter,
+        ops: reader.ops.into(),
+    }
 }
 
 impl Reader<'_, '_> {
@@ -76,7 +91,10 @@ impl Reader<'_, '_> {
             "add" | "update" | "delete" => {
                 self.findings.written_sets.push(self.tokens.take()?.strip_prefix('@')?.to_owned());
                 let inner = self.tokens.braces()?;
-                if !["limit", "count", "quota"].iter().any(|word| inner.split_whitespace().any(|each| each == *word)) {
+                if !["limit", "count", "quota"]
+                    .iter()
+                    .any(|word| inner.split_whitespace().any(|each| each == *word))
+                {
                     return Some(());
                 }
                 unknown("it depends on the packets seen before")
@@ -144,7 +162,9 @@ impl Reader<'_, '_> {
     fn amount(&mut self) -> Option<()> {
         self.options(&["name"])?;
         let is_part = |word: &str| {
-            matches!(word, "rate" | "over" | "until" | "burst" | "used" | "packets") || word.starts_with(|c: char| c.is_ascii_digit()) || word.split('/').next().is_some_and(|unit| unit.ends_with("bytes"))
+            matches!(word, "rate" | "over" | "until" | "burst" | "used" | "packets")
+                || word.starts_with(|c: char| c.is_ascii_digit())
+                || word.split('/').next().is_some_and(|unit| unit.ends_with("bytes"))
         };
         while is_part(self.tokens.peek()) {
             self.tokens.take();

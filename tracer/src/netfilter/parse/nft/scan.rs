@@ -80,7 +80,9 @@ impl<'a> Tokens<'a> {
             None => 0,
             Some(b'"') => bytes.position(|byte| byte == b'"').map_or(self.rest.len(), |end| end + 2),
             Some(first) if is_punctuation(first) => 1,
-            Some(_) => bytes.position(|byte| byte.is_ascii_whitespace() || is_punctuation(byte)).map_or(self.rest.len(), |end| end + 1),
+            Some(_) => bytes
+                .position(|byte| byte.is_ascii_whitespace() || is_punctuation(byte))
+                .map_or(self.rest.len(), |end| end + 1),
         };
         self.rest.get(..length).unwrap_or(self.rest)
     }
@@ -130,5 +132,9 @@ pub fn unquoted(token: &str) -> &str {
 
 /// On one line, with single spaces between the tokens that had any.
 pub fn one_line(text: &str) -> String {
-    if text.contains('\n') { text.lines().map(str::trim).filter(|line| !line.is_empty()).collect::<Vec<_>>().join(" ") } else { text.to_owned() }
+    if text.contains('\n') {
+        text.lines().map(str::trim).filter(|line| !line.is_empty()).collect::<Vec<_>>().join(" ")
+    } else {
+        text.to_owned()
+    }
 }

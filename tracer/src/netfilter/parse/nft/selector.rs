@@ -17,8 +17,22 @@ pub struct Selector {
 
 /// The `meta` keys that nft also takes without that word.
 const BARE_META: [&str; 16] = [
-    "mark", "iif", "iifname", "iiftype", "iifgroup", "oif", "oifname", "oiftype", "oifgroup", "skuid", "skgid",
-    "pkttype", "nftrace", "cpu", "cgroup", "rtclassid",
+    "mark",
+    "iif",
+    "iifname",
+    "iiftype",
+    "iifgroup",
+    "oif",
+    "oifname",
+    "oiftype",
+    "oifgroup",
+    "skuid",
+    "skgid",
+    "pkttype",
+    "nftrace",
+    "cpu",
+    "cgroup",
+    "rtclassid",
 ];
 
 type Known = (Expr, Kind);
@@ -40,7 +54,8 @@ pub fn selector(tokens: &mut Tokens<'_>) -> Option<Selector> {
             network_header(first, tokens)?
         }
         "th" => port(tokens.take()?),
-        "tcp" | "udp" | "udplite" | "sctp" | "dccp" | "icmp" | "icmpv6" | "igmp" | "gre" | "esp" | "ah" | "comp" => {
+        "tcp" | "udp" | "udplite" | "sctp" | "dccp" | "icmp" | "icmpv6" | "igmp" | "gre" | "esp" | "ah"
+        | "comp" => {
             needs.push(Match::equals(Field::Proto, values::named(values::PROTOCOLS, first)?));
             transport_header(first, tokens)?
         }
@@ -60,7 +75,9 @@ pub fn selector(tokens: &mut Tokens<'_>) -> Option<Selector> {
         "@ll" | "@nh" | "@th" | "@ih" => (0..4).try_for_each(|_| tokens.take().map(drop)).map(|()| None)?,
         _ => return None,
     };
-    let unmodelled = || (Expr::Unknown(format!("podpath cannot tell {}", excerpt(tokens.since(start))).into()), Kind::Opaque);
+    let unmodelled = || {
+        (Expr::Unknown(format!("podpath cannot tell {}", excerpt(tokens.since(start))).into()), Kind::Opaque)
+    };
     let (value, kind) = found.unwrap_or_else(unmodelled);
     Some(Selector { value, kind, needs })
 }
@@ -100,7 +117,8 @@ fn network_header(version: &str, tokens: &mut Tokens<'_>) -> Option<Option<Known
         "length" if version == "ip" => known(Field::Length, Kind::Word),
         "dscp" => Some((Expr::Shift(Box::new(Field::Tos.into()), -2), Kind::Named(values::DSCP_CLASSES))),
         "frag-off" => {
-            let dont_fragment = Expr::Unknown("the packet's DF flag is not known".into()).with(Operator::And, 0x4000u16);
+            let dont_fragment =
+                Expr::Unknown("the packet's DF flag is not known".into()).with(Operator::And, 0x4000u16);
             Some((dont_fragment.combine(Operator::Or, Field::Unusual.into()), Kind::Word))
         }
         "option" => return None,
@@ -118,7 +136,9 @@ fn transport_header(proto: &str, tokens: &mut Tokens<'_>) -> Option<Option<Known
         ("icmpv6", "code") => known(Field::IcmpCode, Kind::Named(values::ICMPV6_CODES)),
         (_, "option" | "chunk") => {
             tokens.take()?;
-            tokens.eat_any(&["size", "length", "kind", "count", "left", "right", "tsval", "tsecr", "type", "flags"]);
+            tokens.eat_any(&[
+                "size", "length", "kind", "count", "left", "right", "tsval", "tsecr", "type", "flags",
+            ]);
             None
         }
         _ => None,
@@ -138,8 +158,15 @@ fn conntrack(tokens: &mut Tokens<'_>, needs: &mut Vec<Match>) -> Option<Option<K
     Some(match key {
         "status" => {
             // Replay doesn't follow these bits, which only a comparison of the whole status sees.
-            let unfollowed = !(ct_status::EXPECTED | ct_status::SEEN_REPLY | ct_status::ASSURED | ct_status::CONFIRMED | ct_status::SNAT | ct_status::DNAT | ct_status::DYING);
-            let rest = Expr::Unknown("the conntrack entry is not known".into()).with(Operator::And, unfollowed);
+            let unfollowed = !(ct_status::EXPECTED
+                | ct_status::SEEN_REPLY
+                | ct_status::ASSURED
+                | ct_status::CONFIRMED
+                | ct_status::SNAT
+                | ct_status::DNAT
+                | ct_status::DYING);
+            let rest =
+                Expr::Unknown("the conntrack entry is not known".into()).with(Operator::And, unfollowed);
             Some((Expr::from(Field::CtStatus).combine(Operator::Or, rest), CT_STATUSES))
         }
         "mark" => known(Field::CtMark, Kind::Word),

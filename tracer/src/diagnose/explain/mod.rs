@@ -1,0 +1,239 @@
+//! What saved rules do with one packet: replay's answer, and what the deciding rule stands for.
+
+mod passage;
+
+use std::net::IpAddr;
+
+use serde::Serialize;
+
+use self::passage::Passage;
+use super::Cause;
+use crate::netfilter::{Decision, Ending, Query, RejectWith, Replay, RuleRef, Ruleset, Step, Tracking};
+use crate::policy::{self, Account, Admit, Fix, Objects, Scene};
+use crate::recording::{CtState, Mark, Proto, Snapshot, Tuple};
+
+const SYN: u8 = 0x02;
+const ACK: u8 = 0x10;
+
+/// The packet, as far as the user described it.
+#[derive(Clone, Copy, Debug)]
+pub struct Question<'a> {
+    pub proto: Proto,
+    pub from: (IpAddr, Option<u16>),
+    pub to: (IpAddr, Option<u16>),
+    pub input: Option<&'a str>,
+    pub output: Option<&'a str>,
+    pub tracking: Tracking,
+    pub mark: Mark,
+    pub routes: Option<&'a Snapshot>,
+}
+
+/// Serialises as the JSON that scripts read.
+#[derive(Debug, Serialize)]
+pub struct Explanation {
+    schema: u32,
+    pub result: Decision,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reject_with: Option<RejectWith>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cause: Option<Cause>,
+    /// One sentence that stands alone.
+    pub summary: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub why: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fix: Option<String>,
+    /// `fix` is a command for the node, and not advice.
+    #[serde(skip)]
+    pub fix_is_command: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rule: Option<RuleRef>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub policies: Vec<String>,
+    /// Every possible ending, where there is no one sure ending.
+    pub candidates: Vec<Ending>,
+    /// Further candidates, left out of a very long list.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub omitted: usize,
+    /// With candidates: the steps that they all start with.
+    pub steps: Vec<Step>,
+    /// What was taken for granted, each as a sentence.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub premises: Vec<String>,
+    /// The ways through the node that were replayed, each as a phrase.
+    pub ways: Vec<String>,
+    /// The two ends, by name where the objects have one.
+    #[serde(skip)]
+    pub ends: [String; 2],
+    #[serde(skip)]
+    pub admit: Option<Admit>,
+}
+
+fn is_zero(count: &usize) -> bool {
+    *count == 0
+}
+
+pub fn explain(ruleset: &Ruleset, question: &Question<'_>, objects: &Objects) -> Explanation {
+    let (passages, premise) = passage::possible(question);
+    let replay = replay(ruleset, question, &passages);
+    let certain = replay.certain();
+    let account = shared_account(ruleset, question, objects, &replay);
+    let summary = summary(&replay, account.as_ref());
+    let mut explanation = Explanation {
+        schema: 1,
+        result: replay.result,
+        reject_with: certain.and_then(|ending| ending.reject_with),
+        cause: None,
+        summary,
+        why: Vec::new(),
+        fix: None,
+        fix_is_command: false,
+        rule: certain.and_then(|ending| ending.rule.clone()),
+        policies: Vec::new(),
+        candidates: if certain.is_some() { Vec::new() } else { replay.endings.clone() },
+        omitted: replay.omitted,
+        steps: shared_steps(&replay.endings).to_vec(),
+        premises: premise.map(str::to_owned).into_iter().chain(replay.premises.iter().cloned()).collect(),
+        ways: passages.iter().map(Passage::to_string).collect(),
+        ends: [question.from, question.to].map(|end| name(end, objects)),
+        admit: None,
+    };
+    if let Some(Account { cause, policies, why, fix, admit, .. }) = account {
+        explanation.fix_is_command = matches!(fix, Some(Fix::Command(_)));
+        explanation.fix = fix.map(|(Fix::Command(text) | Fix::Advice(text))| text);
+        explanation = Explanation { cause: Some(cause), policies, why, admit, ..explanation };
+    } else if certain.is_some_and(|ending| ending.result.discards()) {
+        explanation.cause = Some(Cause::NoRoute);
+    }
+    explanation
+}
+
+impl<'a> Question<'a> {
+    /// A port that was not given is 0.
+    fn tuple(&self) -> Tuple {
+        let ((src, sport), (dst, dport)) = (self.from, self.to);
+        Tuple { proto: self.proto, src, sport: sport.unwrap_or(0), dst, dport: dport.unwrap_or(0) }
+    }
+
+    fn query(&self, passage: &Passage<'a>) -> Query<'a> {
+        let tcp_flags = match self.tracking {
+            Tracking::State(CtState::New) => Some(SYN),
+            Tracking::State(CtState::Established) => Some(ACK),
+            _ => None,
+        };
+        let echo_request = if self.to.0.is_ipv6() { 128 } else { 8 };
+        Query {
+            sport_known: self.from.1.is_some(),
+            dport_known: self.to.1.is_some(),
+            tcp_flags,
+            icmp: (self.tracking == Tracking::State(CtState::New)).then_some((echo_request, 0)),
+            mark: Some(self.mark),
+            input: passage.input,
+            output: passage.output,
+            tracking: self.tracking,
+            host: self.routes,
+            symmetric: true,
+            ..Query::new(self.tuple(), passage.way)
+        }
+    }
+}
+
+/// The endings of all the passages, each with its own as a further condition.
+fn replay<'a>(ruleset: &Ruleset, question: &Question<'a>, passages: &[Passage<'a>]) -> Replay {
+    if let [only] = passages {
+        return ruleset.replay(&question.query(only));
+    }
+    let mut all = Replay { result: Decision::Unknown, endings: Vec::new(), omitted: 0, premises: Vec::new() };
+    for passage in passages {
+        let replay = ruleset.replay(&question.query(passage));
+        all.omitted += replay.omitted;
+        let premises = replay.premises.into_iter().filter(|premise| !all.premises.contains(premise));
+        all.premises.extend(premises.collect::<Vec<_>>());
+        for mut ending in replay.endings {
+            // An unknown ending's first reason says why it is unknown, and is the same for every passage.
+            let is_unknown = ending.result == Decision::Unknown;
+            let is_same =
+                |known: &Ending| known.rule == ending.rule && known.reasons.first() == ending.reasons.first();
+            if !is_unknown {
+                ending.reasons.insert(0, format!("it goes {passage}"));
+            } else if all.endings.iter().any(is_same) {
+                continue;
+            }
+            all.endings.push(ending);
+        }
+    }
+    all.endings.sort_by_key(|ending| ending.result);
+    if let (Some(first), Some(last)) = (all.endings.first(), all.endings.last())
+        && first.result == last.result
+    {
+        all.result = first.result;
+    }
+    all
+}
+
+/// What the rules stand for, if the packet is surely discarded and all candidates come to the same.
+fn shared_account(
+    ruleset: &Ruleset,
+    question: &Question<'_>,
+    objects: &Objects,
+    replay: &Replay,
+) -> Option<Account> {
+    if !replay.result.discards() {
+        return None;
+    }
+    let mut accounts = replay.endings.iter().map(|ending| {
+        policy::account(&Scene {
+            host: question.routes,
+            client: Some(question.tuple()),
+            tracking: question.tracking,
+            ..Scene::new(ruleset, ending, objects)
+        })
+    });
+    let first = accounts.next()??;
+    let agrees = |other: Account| {
+        first.cause != Cause::Firewall && (other.cause, &other.policies) == (first.cause, &first.policies)
+    };
+    accounts.all(|other| other.is_some_and(agrees)).then_some(first)
+}
+
+fn summary(replay: &Replay, account: Option<&Account>) -> String {
+    let verb = match replay.result {
+        Decision::Accept => "accepted",
+        Decision::Drop => "dropped",
+        Decision::Reject => "rejected",
+        Decision::Unknown => {
+            let blind = replay.endings.iter().filter(|ending| ending.result == Decision::Unknown);
+            return match blind.filter_map(|ending| ending.reasons.first()).next() {
+                Some(why) => format!("The answer is not known: {why}."),
+                None => "The answer depends on what the dumps and the question leave open.".into(),
+            };
+        }
+    };
+    let how = match (account, replay.certain()) {
+        (Some(account), _) => format!(" {}", account.summary),
+        (None, Some(Ending { rule: Some(rule), .. })) if rule.index.is_none() => {
+            format!(" by the policy of chain {}: no rule decides", rule.chain)
+        }
+        (None, Some(Ending { rule: Some(rule), .. })) => format!(" by {rule}"),
+        (None, Some(ending)) => {
+            format!(": {}", ending.reasons.first().map_or("no rule drops it", String::as_str))
+        }
+        (None, None) => ", whichever way it takes through the rules".into(),
+    };
+    format!("The packet is {verb}{how}.")
+}
+
+fn shared_steps(endings: &[Ending]) -> &[Step] {
+    // An ending for rules that were not read has no steps at all.
+    let mut walks = endings.iter().map(|ending| ending.steps.as_slice()).filter(|steps| !steps.is_empty());
+    let first = walks.next().unwrap_or_default();
+    walks.fold(first, |shared, steps| {
+        shared.split_at(shared.iter().zip(steps).take_while(|(a, b)| a == b).count()).0
+    })
+}
+
+fn name((address, port): (IpAddr, Option<u16>), objects: &Objects) -> String {
+    let plain =
+        port.map_or_else(|| address.to_string(), |port| std::net::SocketAddr::new(address, port).to_string());
+    objects.describe(address).map_or_else(|| plain.clone(), |name| format!("{name} ({plain})"))
+}
