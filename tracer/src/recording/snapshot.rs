@@ -1,12 +1,12 @@
 //! The state of one network namespace at one time: all that a diagnosis needs besides the events.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::{IfIndex, Mark, NetnsId, Proto, Time, Vni};
+use super::{IfIndex, Mark, NetnsId, Proto, Time, Tuple, Vni};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -29,6 +29,7 @@ pub struct Snapshot {
     /// as `conntrack.drop` or `arp_cache.table_fulls`. Zeros are left out.
     pub counters: BTreeMap<String, u64>,
     pub listeners: Vec<Listener>,
+    pub virtual_servers: Vec<VirtualServer>,
     /// Absent where this snapshot did not read the rules, which says nothing about them.
     pub firewall: Option<Firewall>,
     /// What could not be read, each as a sentence for the user.
@@ -85,7 +86,7 @@ pub struct Tunnel {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TunnelPeer {
-    pub endpoint: Option<std::net::SocketAddr>,
+    pub endpoint: Option<SocketAddr>,
     pub allowed: Vec<IpNet>,
 }
 
@@ -200,6 +201,22 @@ pub struct Listener {
     /// It is known not to take IPv4, as a socket on `::` otherwise does.
     #[serde(default)]
     pub ipv6_only: bool,
+}
+
+/// An address and port that IPVS balances over backends.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct VirtualServer {
+    pub proto: Proto,
+    pub address: SocketAddr,
+    /// Those that take new connections.
+    pub backends: Vec<SocketAddr>,
+}
+
+impl Snapshot {
+    /// The virtual server that such a packet is for.
+    pub fn virtual_server(&self, tuple: Tuple) -> Option<&VirtualServer> {
+        self.virtual_servers.iter().find(|server| (server.proto, server.address) == (tuple.proto, tuple.destination()))
+    }
 }
 
 /// The namespace's rules, each backend's as its own tool prints them.

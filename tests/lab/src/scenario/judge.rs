@@ -15,6 +15,8 @@ pub(super) enum Check {
     Says(&'static str, String),
     Policies(BTreeSet<String>),
     Via(&'static [&'static str]),
+    /// One hop has all these fields.
+    Hop([(&'static str, String); 3]),
     RuleInPlace,
 }
 
@@ -156,6 +158,11 @@ impl Check {
                     hops.filter(|hop| hop["direction"] == "request").map(|hop| text(&hop["node"])).collect();
                 found.dedup();
                 (found != *wanted).then(|| format!("the request passes {found:?}, not {wanted:?}"))
+            }
+            Self::Hop(fields) => {
+                let mut hops = flow["hops"].as_array().into_iter().flatten();
+                let found = hops.any(|hop| fields.iter().all(|(field, wanted)| hop[field] == *wanted));
+                (!found).then(|| format!("no hop has {fields:?}"))
             }
             Self::RuleInPlace => {
                 let [table, chain, index, claimed] =

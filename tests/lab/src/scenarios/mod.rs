@@ -12,6 +12,7 @@ mod routing;
 mod server;
 mod tunnel;
 mod underlay;
+mod vm;
 mod wirings;
 
 use anyhow::{Result, ensure};
@@ -35,6 +36,11 @@ const GROUPS: &[(&str, List)] = &[
     ("server", server::all),
     ("healthy", healthy::all),
     ("wirings", wirings::all),
+    ("ipip", vm::ipip::all),
+    ("wireguard", vm::wireguard::all),
+    ("ipvs", vm::ipvs::all),
+    ("limits", vm::limits::all),
+    ("hooks", vm::hooks::all),
     ("random", random::all),
 ];
 

@@ -49,7 +49,7 @@ fn bridged(cluster: &Cluster, node: &Node, netns: &Netns, fabric: &Netns) -> Res
     })
 }
 
-fn on(name: &str, wiring: Wiring, scenarios: impl IntoIterator<Item = Scenario>) -> Vec<Scenario> {
+pub(super) fn on(name: &str, wiring: Wiring, scenarios: impl IntoIterator<Item = Scenario>) -> Vec<Scenario> {
     let rewire = |mut scenario: Scenario| {
         scenario.name = format!("{name}-{}", scenario.name);
         scenario.wiring(wiring)

@@ -5,6 +5,7 @@
 mod devices;
 mod firewall;
 mod ipset;
+mod ipvs;
 mod kubelet;
 mod lab;
 mod links;
@@ -181,6 +182,7 @@ fn read_details(snapshot: &mut Snapshot) {
     let gaps = &mut snapshot.gaps;
     snapshot.counters = settings::counters();
     snapshot.listeners = or_gap("the listening sockets", gaps, listeners::read());
+    snapshot.virtual_servers = or_gap("IPVS's virtual servers", gaps, ipvs::read());
     snapshot.neighbours = ask("the neighbours", gaps, routes::neighbours);
     snapshot.fdb = ask("the tunnels' forwarding entries", gaps, routes::fdb);
     snapshot.sysctls = settings::sysctls(&snapshot.links);

@@ -28,6 +28,10 @@ pub fn find(case: &Case<'_>) -> Option<Finding> {
     let node = case.flow.node(step.node);
     let time = step.event.time;
     let snapshot = node.full_after(node.netns, time).or(node.full_before(node.netns, time))?;
+    // IPVS picks the backend by a table of its own, and no rule leads there.
+    if snapshot.virtual_server(entry.original).is_some() {
+        return None;
+    }
     let entered = case.trail.steps().filter(|other| {
         (other.node, other.event.netns, other.event.kind) == (step.node, node.netns, EventKind::Receive)
             && other.event.time <= time

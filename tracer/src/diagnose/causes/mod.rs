@@ -7,6 +7,7 @@ mod conntrack_full;
 mod conntrack_invalid;
 mod conntrack_stale;
 mod forwarding;
+mod ipvs;
 mod listen_overflow;
 mod mtu;
 mod neighbour;
@@ -17,6 +18,7 @@ mod rule;
 mod ttl;
 mod tunnel;
 mod underlay;
+mod wireguard;
 
 pub mod application;
 pub mod other;
@@ -34,8 +36,10 @@ const CAUSES: &[fn(&Case<'_>) -> Option<Finding>] = &[
     mtu::find,
     checksum::find,
     rule::find,
+    ipvs::find,
     conntrack_clash::find,
     tunnel::find,
+    wireguard::find,
     rp_filter::find,
     forwarding::find,
     no_route::find,

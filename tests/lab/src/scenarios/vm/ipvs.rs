@@ -1,0 +1,26 @@
+//! kube-proxy's IPVS mode. A Service's address is every node's own, and no rule picks its backend.
+
+use crate::scenario::{A, B, CLIENT, Scenario, from};
+use crate::scenarios::{firewall, healthy, policy, server, wirings};
+use crate::{Proxy, Wiring};
+
+/// The Services' addresses are on a dummy device.
+const WIRING: Wiring = Wiring { links: &["veth", "vxlan", "dummy"], ..Wiring::CALICO };
+
+pub fn all() -> Vec<Scenario> {
+    let scenarios = [
+        healthy::pod_to_pod(),
+        Scenario::new("host-to-service", "translated, masqueraded and tunnelled").flow(from(A).delivered(B).via(&[A, B])),
+        policy::ingress_denied(),
+        // No rule leads to the backend, and still the conntrack entry that does is not stale.
+        policy::ingress_denied().also("udp").over_udp(),
+        firewall::reply_dropped(),
+        server::no_listener(),
+        server::no_endpoints().flow(from(A).refused("no_endpoints", A).summary_says("shop/web")).core(),
+        Scenario::new("wrong-service-port", "the client dials the pod's port at the Service's address")
+            .flow(from(CLIENT).to("svc/web", 8080).refused("firewall", A).rule("<backend>", "filter", "KUBE-IPVS-FILTER"))
+            .unmendable(),
+    ];
+    let with_ipvs = |it: Scenario| it.behind_service().proxy(Proxy::Ipvs).needs("IPVS in the kernel", "ipvsadm --list");
+    wirings::on("ipvs", WIRING, scenarios.map(with_ipvs))
+}
