@@ -87,6 +87,10 @@ impl Denial<'_> {
                     _ => format!("{} select", list(&names, MOST_EXPLAINED)),
                 };
                 why.push(format!("{subject} this pod, and no {side} rule admits this flow."));
+                why.extend(self.admission.map(|_| {
+                    "The objects have no NetworkPolicy at all: they were saved without, or the node's rules are stale."
+                        .to_owned()
+                }));
             }
             Some(admission) => {
                 if !admission.is_denied() {
@@ -175,7 +179,12 @@ impl Denial<'_> {
         match miss {
             Miss::Port => format!("this is {service}"),
             Miss::NamedPort(name, Some(number)) => format!("{name} is port {number}, but this is {service}"),
-            Miss::NamedPort(name, None) => format!("the target has no such port named {name}"),
+            Miss::NamedPort(name, None) => {
+                format!(
+                    "the target has no {} port named {name}",
+                    admission.tuple.proto.to_string().to_uppercase()
+                )
+            }
             Miss::OutsideBlock => format!("{address} is outside its ipBlocks"),
             Miss::Excepted(range) => format!("{address} is in the exception {range}"),
             Miss::NoPod => match self.scene.holder(address) {

@@ -12,6 +12,8 @@ mod network_policy;
 mod objects;
 mod scene;
 mod selector;
+#[cfg(test)]
+mod tests;
 mod workload;
 
 pub use admit::{Admit, Opening, Remote};

@@ -57,3 +57,43 @@ pub fn selector(pod: &Pod, objects: &Objects) -> Selector {
     }
     selector
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The selector for the first of these pods, each given by its controller and its labels.
+    fn for_first(pods: &[(&str, &str)]) -> String {
+        let manifests = pods.iter().enumerate().map(|(number, (owner, labels))| {
+            let owners = format!("[{{kind: ReplicaSet, name: {owner}}}]");
+            format!(
+                "kind: Pod\nmetadata: {{name: p{number}, labels: {{{labels}}}, ownerReferences: {owners}}}\n"
+            )
+        });
+        let objects = Objects::from_text(&manifests.collect::<String>()).unwrap();
+        selector(objects.pods_in("default").next().unwrap(), &objects).to_string()
+    }
+
+    #[test]
+    fn labels_that_a_rollout_or_an_upgrade_changes_are_left_out() {
+        let labels = "app: web, pod-template-hash: 5d9f, app.kubernetes.io/version: v2, helm.sh/chart: web-1";
+        assert_eq!(for_first(&[("web", labels)]), "app=web");
+    }
+
+    #[test]
+    fn a_label_that_moves_among_replicas_is_left_out() {
+        assert_eq!(
+            for_first(&[("db", "app: db, role: leader"), ("db", "app: db, role: follower")]),
+            "app=db"
+        );
+    }
+
+    #[test]
+    fn another_workload_is_not_picked() {
+        assert_eq!(
+            for_first(&[("a", "app: web, version: v1"), ("b", "app: web, version: v2")]),
+            "app=web,version=v1"
+        );
+        assert_eq!(for_first(&[("a", "app: web"), ("b", "app: web, track: canary")]), "app=web,!track");
+    }
+}

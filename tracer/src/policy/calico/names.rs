@@ -110,3 +110,57 @@ fn unhashed(hash: &str, objects: &Objects) -> Option<Policy> {
     });
     found.map(|policy| Policy::Kubernetes(policy.name.clone()))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn named(chain: &str, objects: &Objects) -> Option<Policy> {
+        let mut bare = Chain::default();
+        bare.name = chain.to_owned();
+        Policy::of(&bare, objects)
+    }
+
+    fn kubernetes(namespace: &str, name: &str) -> Option<Policy> {
+        Some(Policy::Kubernetes(Name::new(namespace, name)))
+    }
+
+    /// These chain names are from real nodes, with Calico 3.28, 3.30 and 3.32.
+    #[test]
+    fn a_hashed_chain_is_recognised_by_the_objects() {
+        let policy = |namespace, name| {
+            format!("kind: NetworkPolicy\nmetadata: {{namespace: {namespace}, name: {name}}}\n")
+        };
+        let both = policy("calico-apiserver", "allow-apiserver") + &policy("fds-app", "default-deny-all");
+        let objects = Objects::from_text(&both).unwrap();
+        for chain in ["cali-pi-_3CJ_GmvE9pcCktVJ2ep", "cali-po-_FDiLImilezd09cpg5ci"] {
+            assert_eq!(named(chain, &objects), kubernetes("calico-apiserver", "allow-apiserver"));
+            assert_eq!(named(chain, &Objects::default()), Some(Policy::Unnamed(chain.to_owned())));
+        }
+        assert_eq!(
+            named("cali-pi-_teObA_5G4HnncrxaM_l", &objects),
+            kubernetes("fds-app", "default-deny-all")
+        );
+    }
+
+    #[test]
+    fn a_chain_in_clear_names_its_policy() {
+        let none = Objects::default();
+        for chain in ["cali-pi-knp/a/b", "cali-po-a/knp.default.b", "filter-cali-pi-default/a/knp.default.b"]
+        {
+            assert_eq!(named(chain, &none), kubernetes("a", "b"), "{chain}");
+        }
+        assert_eq!(named("cali-pi-gnp/lock", &none), Some(Policy::Other("lock".into())));
+        assert_eq!(named("cali-pri-kns.a", &none), None);
+    }
+
+    #[test]
+    fn each_releases_comment_names_its_policy() {
+        for comment in ["Policy a/knp.default.b ingress", "cali:x; KubernetesNetworkPolicy a/b egress"] {
+            assert_eq!(Policy::from_comment(comment), kubernetes("a", "b"));
+        }
+        assert_eq!(Policy::from_comment("NetworkPolicy a/b ingress"), Some(Policy::Other("a/b".into())));
+        assert_eq!(Policy::from_comment("KubernetesNetworkPolicy a/a-name-that-nft-cut-sho"), None);
+        assert_eq!(Policy::from_comment("Profile kns.a ingress"), None);
+    }
+}

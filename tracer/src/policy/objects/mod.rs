@@ -3,6 +3,8 @@
 mod documents;
 mod kinds;
 mod manifest;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
