@@ -9,6 +9,7 @@ mod html;
 mod json;
 mod junit;
 mod page;
+mod pcapng;
 pub mod records;
 mod stream;
 mod terminal;

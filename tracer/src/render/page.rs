@@ -154,7 +154,7 @@ mod tests {
 
     #[test]
     fn prose_wraps_under_its_label_and_keeps_quotations_whole() {
-        let narrow = Terminal { width: 32, colour: false };
+        let narrow = Terminal { width: 32, ..Terminal::default() };
         let text = written(narrow, |page| {
             page.field("Why", Tone::Plain, r#"the rule says "no way in" to kube-dns"#)
         });
@@ -170,7 +170,9 @@ mod tests {
     #[test]
     fn the_only_escapes_are_the_pages_own() {
         let write = |colour| {
-            written(Terminal { width: 80, colour }, |page| page.paragraph(0, Tone::Good, "a\x1b]0;b\x07"))
+            written(Terminal { colour, ..Terminal::default() }, |page| {
+                page.paragraph(0, Tone::Good, "a\x1b]0;b\x07")
+            })
         };
         assert_eq!(write(false), "a\\u{1b}]0;b\\u{7}\n");
         assert_eq!(write(true), "\x1b[32ma\\u{1b}]0;b\\u{7}\x1b[0m\n");

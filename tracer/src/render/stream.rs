@@ -6,7 +6,7 @@ use anyhow::{Context, bail};
 
 use super::digest::Digest;
 use super::fix::Fixes;
-use super::{Format, Options, Page, html, json, junit, text};
+use super::{Format, Options, Page, html, json, junit, pcapng, text};
 use crate::diagnose::{FlowReport, Report};
 
 /// Kinds of flow that a live trace tells apart. A port scan makes a kind of every port.
@@ -27,6 +27,7 @@ enum Sink {
     Text(Digest, text::Ticker),
     Json(json::Flows),
     Html(Digest, Fixes),
+    Pcapng(pcapng::Verdicts),
     Junit(Digest),
     Fix(Fixes),
 }
@@ -54,7 +55,13 @@ impl<W: Write> Stream<W> {
             Format::Html => Sink::Html(Digest::new(kinds), Fixes::default()),
             Format::Junit => Sink::Junit(Digest::new(kinds)),
             Format::Fix => Sink::Fix(Fixes::default()),
-            Format::Pcapng => bail!("this format is not written yet"),
+            Format::Pcapng if options.recordings.is_empty() => {
+                bail!("-o pcapng takes its packets from a recording; add `-w FILE`")
+            }
+            Format::Pcapng if options.terminal.is_attached => {
+                bail!("-o pcapng is binary; redirect it, as in `> trace.pcapng`")
+            }
+            Format::Pcapng => Sink::Pcapng(pcapng::Verdicts::default()),
         };
         Ok(Self { out, options, sink })
     }
@@ -87,6 +94,7 @@ impl<W: Write> Stream<W> {
             Sink::Html(digest, fixes) => {
                 html::write(&digest, report, &fixes.manifests(options.fix_scope)?, &mut out)
             }
+            Sink::Pcapng(verdicts) => Ok(pcapng::write(&verdicts, &options.recordings, &mut out)?),
             Sink::Junit(digest) => junit::write(&digest, report, &mut out),
             Sink::Fix(fixes) => {
                 let manifests = fixes.conclude(options.fix_scope)?;
@@ -108,6 +116,7 @@ impl<W: Write> Stream<W> {
                 digest.add(flow);
                 fixes.add(flow);
             }
+            Sink::Pcapng(verdicts) => verdicts.add(flow),
             Sink::Fix(fixes) => fixes.add(flow),
         }
         Ok(())

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 use std::fmt::Display;
-use std::io::{self, BufWriter, ErrorKind, Write};
+use std::io::{self, BufWriter, ErrorKind, IsTerminal, Write};
 
 use anstream::{AutoStream, ColorChoice};
 
@@ -11,11 +11,13 @@ use anstream::{AutoStream, ColorChoice};
 pub struct Terminal {
     pub width: usize,
     pub colour: bool,
+    /// It is a terminal, and no pipe or file.
+    pub is_attached: bool,
 }
 
 impl Default for Terminal {
     fn default() -> Self {
-        Self { width: 80, colour: false }
+        Self { width: 80, colour: false, is_attached: false }
     }
 }
 
@@ -26,6 +28,7 @@ impl Terminal {
         Self {
             width: columns.map_or(Self::default().width, |columns| columns.clamp(50, 120)),
             colour: AutoStream::choice(&io::stdout()) != ColorChoice::Never,
+            is_attached: io::stdout().is_terminal(),
         }
     }
 }
