@@ -3,6 +3,7 @@
 mod check;
 mod doctor;
 mod explain;
+mod help;
 mod inspect;
 mod report;
 mod trace;
@@ -10,9 +11,10 @@ mod verify;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{FromArgMatches, Parser, Subcommand};
 
 use crate::diagnose::Outcome;
+use crate::render;
 
 /// How a command that could run ended. An error is exit code 2.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,11 +51,14 @@ enum Command {
     Explain(explain::Args),
     Doctor(doctor::Args),
     Verify(verify::Args),
+    Completions(help::CompletionsArgs),
+    Man(help::ManArgs),
 }
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    let result = match Cli::parse().command {
+    let cli = Cli::from_arg_matches(&help::command().get_matches()).unwrap_or_else(|error| error.exit());
+    let result = match cli.command {
         Command::Check(args) => check::run(args),
         Command::Trace(args) => trace::run(args),
         Command::Report(args) => report::run(args),
@@ -61,11 +66,13 @@ pub fn main() -> ExitCode {
         Command::Explain(args) => explain::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::Verify(args) => verify::run(args),
+        Command::Completions(args) => help::completions(args),
+        Command::Man(args) => help::man(args),
     };
     match result {
         Ok(exit) => ExitCode::from(exit as u8),
         Err(error) => {
-            eprintln!("podpath: {error:#}");
+            render::error(format_args!("{error:#}"));
             ExitCode::from(2)
         }
     }
