@@ -1,5 +1,8 @@
 //! What the tests in `tests/` share.
 
+pub mod pair;
+pub mod surroundings;
+
 use std::io::Write;
 use std::path::PathBuf;
 

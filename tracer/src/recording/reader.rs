@@ -14,6 +14,8 @@ use super::{Header, Record};
 const ALLOWANCE: u64 = 64 << 20;
 const MAX_RATIO: u64 = 256;
 const MAX_WINDOW_LOG: u32 = 24;
+/// No object that podpath writes is this short, and an empty one takes a hundred times its length once parsed.
+const MIN_OBJECT: usize = 16;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ReadError {
@@ -177,7 +179,23 @@ impl<R: Read> Frames<R> {
 }
 
 fn json<T: DeserializeOwned>(body: &[u8]) -> Result<T, ReadError> {
+    if objects_in(body) > body.len() / MIN_OBJECT + 16 {
+        return Err(damaged("a record is full of empty parts"));
+    }
     serde_json::from_slice(body).map_err(damaged)
+}
+
+fn objects_in(json: &[u8]) -> usize {
+    let (mut objects, mut in_string, mut bytes) = (0, false, json.iter());
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => _ = bytes.next(),
+            b'"' => in_string = !in_string,
+            b'{' if !in_string => objects += 1,
+            _ => {}
+        }
+    }
+    objects
 }
 
 fn damaged(what: impl std::fmt::Display) -> ReadError {
@@ -213,5 +231,72 @@ impl<R: Read> Read for Bounded<R> {
             return Err(io::ErrorKind::FileTooLarge.into());
         }
         Ok(count)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::recording::{Budget, End, Features, Filter, Snapshot, Time, Writer};
+
+    /// A file with a flush after each record, as a trace writes it.
+    fn recording() -> (Vec<u8>, Vec<Record>) {
+        let header = Header {
+            id: "one".into(),
+            podpath: "0".into(),
+            node: "a".into(),
+            kernel: "6.1".into(),
+            started: jiff::Timestamp::UNIX_EPOCH,
+            ready: Time(0),
+            filter: Filter::default(),
+            budget: Budget { burst: 1, refill_ms: 1 },
+            features: Features::default(),
+            failures_only: false,
+            limits: Vec::new(),
+        };
+        let braces = Snapshot { gaps: vec![r#"\"{}"#.repeat(300)], ..Snapshot::default() };
+        let mut records = vec![Record::Snapshot(Arc::new(braces))];
+        records.extend((1..20).map(|time| Record::Tick { time: Time(time) }));
+        records.push(Record::End(End { time: Time(20), why: "a test".into() }));
+        let mut writer = Writer::new(Vec::new(), &header).unwrap();
+        for record in &records {
+            writer.write(record).unwrap();
+            writer.flush().unwrap();
+        }
+        (writer.finish().unwrap(), records)
+    }
+
+    fn read(file: &[u8]) -> Result<Vec<Record>, ReadError> {
+        Reader::new(file)?.collect()
+    }
+
+    #[test]
+    fn a_file_cut_at_any_length_gives_its_whole_records() {
+        let (file, records) = recording();
+        let mut counts = Vec::new();
+        for length in 0..=file.len() {
+            match read(&file[..length]) {
+                Ok(part) => {
+                    assert!(records.starts_with(&part), "cut at {length}");
+                    counts.push(part.len());
+                }
+                Err(ReadError::Empty) => assert!(counts.is_empty(), "cut at {length}"),
+                Err(error) => panic!("cut at {length}: {error}"),
+            }
+        }
+        counts.dedup();
+        assert_eq!(counts, Vec::from_iter(0..=records.len()));
+    }
+
+    #[test]
+    fn no_flipped_bit_passes_for_a_whole_recording_that_says_something_else() {
+        let (file, records) = recording();
+        for bit in 0..file.len() * 8 {
+            let mut flipped = file.clone();
+            flipped[bit / 8] ^= 1 << (bit % 8);
+            if let Ok(read) = read(&flipped) {
+                assert!(read == records || !matches!(read.last(), Some(Record::End(_))), "bit {bit}");
+            }
+        }
     }
 }
