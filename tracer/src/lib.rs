@@ -7,6 +7,7 @@ mod capture;
 pub mod cli;
 mod cluster;
 mod diagnose;
+mod doctor;
 #[doc(hidden)]
 pub mod netfilter;
 mod path;

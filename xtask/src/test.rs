@@ -15,6 +15,7 @@ use crate::process::{Run, as_root, search_path};
 const TOOLS: &[Package] = &[
     Package::named("bpftool"),
     Package::named("zstd"),
+    Package::named("openssl"),
     Package::named("chromium"),
     Package::new("tshark", "tshark", "wireshark"),
     Package::new("man", "man-db", "man"),

@@ -16,9 +16,10 @@ mod progress;
 mod report;
 mod scene;
 mod verdict;
-mod words;
+pub mod words;
 
 pub use analysis::analyse;
+pub use causes::{conntrack_full, forwarding, rp_filter};
 pub use explain::{Explanation, Question, explain};
 pub use live::{Live, Settled};
 pub use report::{FlowReport, HopEvent, HopReport, HopTunnel, NodeReport, Party, Report};

@@ -3,6 +3,7 @@
 
 mod common_ground;
 mod digest;
+mod doctor;
 pub mod explain;
 mod fix;
 mod html;
@@ -20,6 +21,7 @@ mod words;
 use std::io::Write;
 use std::path::PathBuf;
 
+pub use doctor::checkup;
 pub use json::json;
 pub use page::{Page, Tone};
 pub use stream::{Stream, Written};

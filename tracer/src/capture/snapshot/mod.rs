@@ -111,6 +111,15 @@ impl Node {
         }))
     }
 
+    /// Every pod's light snapshot, with its listeners.
+    pub fn pod_outlines(&self) -> Vec<Snapshot> {
+        let outline = |pod: &Pod| {
+            let listeners = self.in_pod(pod, listeners::read)?.flatten().unwrap_or_default();
+            Some(Snapshot { listeners, ..self.pod_snapshot(pod, Depth::Light, Time::default())? })
+        };
+        self.pods().iter().filter_map(outline).collect()
+    }
+
     /// Runs `work` on a thread inside the pod's network namespace. `None` if the pod is gone.
     pub fn in_pod<T: Send>(&self, pod: &Pod, work: impl FnOnce() -> T + Send) -> Option<io::Result<T>> {
         let namespace = self.finder().open(pod)?;

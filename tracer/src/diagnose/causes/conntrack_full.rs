@@ -3,9 +3,11 @@
 use crate::diagnose::case::Case;
 use crate::diagnose::finding::Finding;
 use crate::diagnose::{Cause, Evidence};
+use crate::recording::Snapshot;
 
 const MAX: &str = "net.netfilter.nf_conntrack_max";
 const COUNT: &str = "net.netfilter.nf_conntrack_count";
+pub const TO_LAST: &str = "kube-proxy sets this limit when it starts: raise its conntrack.maxPerCore too.";
 
 pub fn find(case: &Case<'_>) -> Option<Finding> {
     case.dropped_by_netfilter()?;
@@ -22,16 +24,22 @@ pub fn find(case: &Case<'_>) -> Option<Finding> {
     {
         return None;
     }
-    let (count, max) =
-        case.full_states().filter_map(|state| state.sysctl(COUNT).zip(state.sysctl(MAX))).max()?;
+    let (count, max) = case.full_states().filter_map(fill).max()?;
     let what = format!("the conntrack table is full ({count} entries, and {MAX} is {max})");
     Some(
         Finding::new(Cause::ConntrackFull, Evidence::Inferred, what)
             .because("The kernel's count of packets dropped for want of an entry rose. No rule is involved.")
-            .because("kube-proxy sets this limit when it starts: raise its conntrack.maxPerCore too.")
-            .mended_by(
-                &case.node.name,
-                ["sysctl", "-w", &format!("{MAX}={}", max.saturating_mul(2).max(262_144))],
-            ),
+            .because(TO_LAST)
+            .mended_by(&case.node.name, raising(max)),
     )
+}
+
+/// The table's entries, and its limit.
+pub fn fill(state: &Snapshot) -> Option<(i64, i64)> {
+    state.sysctl(COUNT).zip(state.sysctl(MAX))
+}
+
+/// The command that makes room.
+pub fn raising(max: i64) -> [String; 3] {
+    ["sysctl".into(), "-w".into(), format!("{MAX}={}", max.saturating_mul(2).max(262_144))]
 }

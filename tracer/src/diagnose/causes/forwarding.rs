@@ -5,6 +5,9 @@ use crate::diagnose::case::Case;
 use crate::diagnose::finding::Finding;
 use crate::recording::{Snapshot, device_sysctl};
 
+pub const TO_LAST: &str = "Network managers such as wicked, and `sysctl --system`, apply the files in \
+                           /etc/sysctl.d again: set it there too.";
+
 pub fn find(case: &Case<'_>) -> Option<Finding> {
     let evidence = case.dropped_by(&["IP_INADDRERRORS", "IP_INNOROUTES"], &["ip_error", "ip6_forward"])?;
     let input = case.input().filter(|_| case.is_in_transit() && !case.in_pod())?;
@@ -12,21 +15,16 @@ pub fn find(case: &Case<'_>) -> Option<Finding> {
     let sysctl = case.full_states().find_map(|state| switched_off(state, ipv6, &input.name))?;
     let was_on =
         case.before_and_after().0.is_some_and(|state| switched_off(state, ipv6, &input.name).is_none());
-    let finding = Finding::new(
-        Cause::ForwardingDisabled,
-        evidence,
-        format!("forwarding is off ({sysctl} = 0)"),
-    )
-    .because(format!("The packet came in by {} for an address that is not the node's own.", input.name))
-    .noting(
-        was_on.then(|| {
-            "Forwarding was on earlier in the trace, so something has just turned it off.".to_owned()
-        }),
-    )
-    .because(
-        "Network managers such as wicked, and `sysctl --system`, apply the files in /etc/sysctl.d again: \
-             set it there too.",
-    );
+    let finding =
+        Finding::new(Cause::ForwardingDisabled, evidence, format!("forwarding is off ({sysctl} = 0)"))
+            .because(format!(
+                "The packet came in by {} for an address that is not the node's own.",
+                input.name
+            ))
+            .noting(was_on.then(|| {
+                "Forwarding was on earlier in the trace, so something has just turned it off.".to_owned()
+            }))
+            .because(TO_LAST);
     Some(finding.mended_here(case, ["sysctl", "-w", &format!("{sysctl}=1")]))
 }
 

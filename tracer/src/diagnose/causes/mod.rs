@@ -3,17 +3,14 @@
 mod bypass;
 mod checksum;
 mod conntrack_clash;
-mod conntrack_full;
 mod conntrack_invalid;
 mod conntrack_stale;
-mod forwarding;
 mod ipvs;
 mod listen_overflow;
 mod mtu;
 mod neighbour;
 mod no_listener;
 mod no_route;
-mod rp_filter;
 mod rule;
 mod ttl;
 mod tunnel;
@@ -21,7 +18,10 @@ mod underlay;
 mod wireguard;
 
 pub mod application;
+pub mod conntrack_full;
+pub mod forwarding;
 pub mod other;
+pub mod rp_filter;
 
 use super::case::Case;
 use super::finding::Finding;

@@ -1,0 +1,76 @@
+//! A tunnel whose largest packet, once wrapped, doesn't fit the device that it runs over.
+
+use super::tunnels::{self, Leg};
+use super::{Answer, Facts, Finding};
+use crate::diagnose::{Cause, words};
+use crate::recording::{Link, RouteQuery, Routed, Snapshot, Tunnel};
+
+/// The way under a tunnel.
+struct Underlay<'a> {
+    device: &'a Link,
+    mtu: u32,
+    ipv6: bool,
+}
+
+pub fn check(facts: &Facts) -> Answer {
+    let node = &facts.snapshot;
+    let (mut fitting, mut findings) = (Vec::new(), Vec::new());
+    for (link, tunnel) in tunnels::working(node) {
+        let Some(underlay) = narrowest_underlay(node, link, tunnel) else { continue };
+        let overhead = overhead(link, underlay.ipv6);
+        let (name, mtu, below, room) = (&link.name, link.mtu, &underlay.device.name, underlay.mtu);
+        if mtu + overhead <= room {
+            fitting.push(format!("{name} ({mtu} + {overhead}) fits {below} ({room})"));
+            continue;
+        }
+        let largest = room.saturating_sub(overhead);
+        findings.push(Finding {
+            cause: Some(Cause::Mtu),
+            summary: format!("The MTU of {name}, {mtu}, is too large for {below}, which carries {room}."),
+            why: vec![format!(
+                "The tunnel adds {overhead} bytes, so only {largest} fit: handshakes pass, and full-size packets are \
+                 fragmented or lost. Set the network plugin's MTU to {largest} too, for it sets this device's and the pods'."
+            )],
+            fix: words::command(["ip", "link", "set", "dev", name, "mtu", &largest.to_string()]),
+            fix_node: Some(facts.node.clone()),
+            ..Finding::default()
+        });
+    }
+    match fitting.is_empty() {
+        true => Answer::Skipped("The node has no tunnel in use.".into()),
+        false => Answer::Passed(format!("{}.", fitting.join("; "))),
+    }
+    .found_or(findings)
+}
+
+fn narrowest_underlay<'a>(node: &'a Snapshot, link: &Link, tunnel: &Tunnel) -> Option<Underlay<'a>> {
+    let of_leg = |leg: Leg<'a>| {
+        let by_route = match node.route(&RouteQuery { src: Some(leg.local), ..RouteQuery::to(leg.peer) }) {
+            Routed::By(route) => route.mtu.filter(|&mtu| mtu > 0),
+            _ => None,
+        };
+        Underlay {
+            device: leg.device,
+            mtu: by_route.unwrap_or(u32::MAX).min(leg.device.mtu),
+            ipv6: leg.peer.is_ipv6(),
+        }
+    };
+    let bound = tunnel.underlay.and_then(|index| node.link(index)).or_else(|| node.device_of(tunnel.local?));
+    let ipv6 = tunnel.local.is_some_and(|local| local.is_ipv6());
+    let without_peers = bound.map(|device| Underlay { device, mtu: device.mtu, ipv6 });
+    tunnels::legs(node, link, tunnel)
+        .into_iter()
+        .map(of_leg)
+        .min_by_key(|underlay| underlay.mtu)
+        .or(without_peers)
+}
+
+fn overhead(link: &Link, ipv6: bool) -> u32 {
+    let outer_ip = if ipv6 { 40 } else { 20 };
+    outer_ip
+        + match link.kind.as_deref() {
+            Some("vxlan" | "geneve") => 30,
+            Some("wireguard") => 40,
+            _ => 0,
+        }
+}

@@ -1,0 +1,91 @@
+//! The ways to the other nodes, as the tunnels and routes show them, and a tunnel that is down.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use super::{Answer, Facts, Finding};
+use crate::diagnose::Cause;
+use crate::recording::{Link, RouteQuery, Snapshot, Tunnel};
+
+/// How this node and another reach each other, outside any tunnel.
+#[derive(Clone, Copy)]
+pub struct Leg<'a> {
+    pub local: IpAddr,
+    pub peer: IpAddr,
+    /// The device that the peer's packets come in by.
+    pub device: &'a Link,
+}
+
+impl<'a> Leg<'a> {
+    /// The peer sends to the tunnel's own address, so its packets come in by the device that has it, whatever the
+    /// routes say of the way back.
+    pub fn to(node: &'a Snapshot, peer: IpAddr, tunnel: Option<&Tunnel>) -> Option<Self> {
+        let local = tunnel.and_then(|tunnel| tunnel.local);
+        let bound = tunnel.and_then(|tunnel| node.link(tunnel.underlay?));
+        let holder =
+            || node.device_of(local?).filter(|link| !link.loopback && link.kind.as_deref() != Some("dummy"));
+        let routed = || {
+            let query = RouteQuery { src: local, ..RouteQuery::to(peer) };
+            node.link(node.route(&query).next_hops().first()?.device)
+        };
+        let device = bound.or_else(holder).or_else(routed)?;
+        Some(Self { local: local.or_else(|| address_of(node, device, peer))?, peer, device })
+    }
+}
+
+/// The device's first address that could talk to `other`.
+pub fn address_of(node: &Snapshot, device: &Link, other: IpAddr) -> Option<IpAddr> {
+    let own = node.addresses.iter().filter(|own| own.device == device.index).map(|own| own.net.addr());
+    own.filter(|&own| !is_link_local(own)).find(|own| own.is_ipv4() == other.is_ipv4())
+}
+
+pub fn is_link_local(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(address) => address.is_link_local(),
+        IpAddr::V6(address) => address.is_unicast_link_local(),
+    }
+}
+
+pub fn working(node: &Snapshot) -> impl Iterator<Item = (&Link, &Tunnel)> {
+    node.links.iter().filter(|link| link.up).filter_map(|link| Some((link, link.tunnel.as_ref()?)))
+}
+
+/// One for each far end of a tunnel.
+pub fn legs<'a>(node: &'a Snapshot, link: &Link, tunnel: &Tunnel) -> Vec<Leg<'a>> {
+    let mut peers: BTreeSet<IpAddr> = tunnel.remote.into_iter().collect();
+    peers.extend(node.fdb.iter().filter(|entry| entry.device == link.index).map(|entry| entry.remote));
+    peers.extend(tunnel.peers.iter().filter_map(|peer| Some(peer.endpoint?.ip())));
+    if link.kind.as_deref() == Some("ipip") && tunnel.remote.is_none() {
+        let hops = node.routes.iter().flat_map(|route| &route.next_hops);
+        peers.extend(hops.filter(|hop| hop.device == link.index).filter_map(|hop| hop.gateway));
+    }
+    let peers = peers.into_iter().filter(|&peer| !peer.is_multicast() && !node.is_local(peer));
+    peers.filter_map(|peer| Leg::to(node, peer, Some(tunnel))).collect()
+}
+
+pub fn check(facts: &Facts) -> Answer {
+    let node = &facts.snapshot;
+    let up: Vec<&str> = working(node).map(|(link, _)| link.name.as_str()).collect();
+    // The kernel makes an IPIP device of its own when the module loads. One that was set up has an address or a peer.
+    let was_used = |link: &&Link| {
+        link.tunnel.is_some()
+            && (node.addresses.iter().any(|own| own.device == link.index)
+                || node.fdb.iter().any(|entry| entry.device == link.index))
+    };
+    let down = node.links.iter().filter(|link| !link.up).filter(was_used).map(|link| Finding {
+        cause: Some(Cause::NoRoute),
+        summary: format!("The tunnel {} is down.", link.name),
+        why: vec!["Its routes went with it, so packets for other nodes' pods leave bare by the default route.".into()],
+        fix: format!(
+            "Restart this node's network plugin, which brings {} up with its routes, and keep NetworkManager away from \
+             that device. If it is left over from another plugin, delete it.",
+            link.name
+        ),
+        ..Finding::default()
+    });
+    match up.is_empty() {
+        true => Answer::Skipped("The node has no tunnel.".into()),
+        false => Answer::Passed(format!("Up: {}.", up.join(", "))),
+    }
+    .found_or(down.collect())
+}
