@@ -9,7 +9,9 @@ use nix::sys::signal::Signal;
 use serde_json::Value;
 
 use crate::rules::Dataplane;
-use crate::{Cluster, Family, Finished, Netns, Pod, Podpath, Role, Scratch, Serve, Server, Tools, Trace, wiring};
+use crate::{
+    Cluster, Family, Finished, Netns, Pod, Podpath, Role, Scratch, Serve, Server, Tools, Trace, wiring,
+};
 
 /// The name of the network between the nodes.
 pub const FABRIC: &str = "fabric";
@@ -78,7 +80,9 @@ impl Lab {
         let documents: Vec<Value> = serde_saphyr::from_multiple(yaml).context("the manifest is no YAML")?;
         for policy in documents.into_iter().filter(|document| !document.is_null()) {
             ensure!(policy["kind"] == "NetworkPolicy", "the lab cannot apply a {}", policy["kind"]);
-            let same = |old: &Value| ["namespace", "name"].iter().all(|key| old["metadata"][key] == policy["metadata"][key]);
+            let same = |old: &Value| {
+                ["namespace", "name"].iter().all(|key| old["metadata"][key] == policy["metadata"][key])
+            };
             self.cluster.policies.retain(|old| !same(old));
             self.cluster.policies.push(policy);
         }

@@ -17,7 +17,9 @@ mod traffic;
 pub mod wiring;
 
 pub use lab::{FABRIC, Lab, Recording};
-pub use model::{Backend, Calico, Cluster, Dual, Family, Node, Pod, Port, Protocol, Proxy, Role, Service, policy};
+pub use model::{
+    Backend, Calico, Cluster, Dual, Family, Node, Pod, Port, Protocol, Proxy, Role, Service, policy,
+};
 pub use netns::Netns;
 pub use pace::patience;
 pub use podpath::{Finished, Podpath, Trace};

@@ -46,7 +46,8 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     }
     // By this path it is found even where its file was deleted, or never had a name.
     let suite = Suite::new(Podpath::new("/proc/self/exe"), lab_tools()?, args.keep)?;
-    let create = |path: &PathBuf| File::create(path).with_context(|| format!("cannot write {}", path.display()));
+    let create =
+        |path: &PathBuf| File::create(path).with_context(|| format!("cannot write {}", path.display()));
     let junit = args.junit.as_ref().map(create).transpose()?;
 
     let kernel = nix::sys::utsname::uname()?.release().to_string_lossy().into_owned();

@@ -81,6 +81,14 @@ impl Finding {
         Self { fix: Some(Fix::Command { node: node.to_owned(), line: words::command(words) }), ..self }
     }
 
+    /// A second command, which runs if the first went well.
+    pub fn and_then<S: AsRef<str>>(mut self, words: impl IntoIterator<Item = S>) -> Self {
+        if let Some(Fix::Command { line, .. }) = &mut self.fix {
+            *line = format!("{line} && {}", words::command(words));
+        }
+        self
+    }
+
     /// A command for the namespace where the trail ends: the node's own, or else advice for the pod's.
     pub fn mended_here<S: AsRef<str>>(self, case: &Case<'_>, words: impl IntoIterator<Item = S>) -> Self {
         match case.in_pod() {

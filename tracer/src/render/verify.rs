@@ -26,7 +26,10 @@ impl<W: Write> Table<W> {
             for scenario in group {
                 let name = format!("  {:1$}", scenario.name, self.name_width);
                 let core = if scenario.core { "(core)" } else { "" };
-                self.page.wrapped(&[(Tone::Plain, &name)], &[(Tone::Plain, &scenario.about), (Tone::Faint, core)])?;
+                self.page.wrapped(
+                    &[(Tone::Plain, &name)],
+                    &[(Tone::Plain, &scenario.about), (Tone::Faint, core)],
+                )?;
             }
         }
         self.page.flush()
@@ -39,7 +42,8 @@ impl<W: Write> Table<W> {
         );
         self.page.paragraph(0, Tone::Plain, &legend)?;
         self.page.blank()?;
-        let heading = format!("{:1$}{2:COLUMN$}{3:COLUMN$}   TIME", "SCENARIO", self.name_width, "KERNEL", "PODPATH");
+        let heading =
+            format!("{:1$}{2:COLUMN$}{3:COLUMN$}   TIME", "SCENARIO", self.name_width, "KERNEL", "PODPATH");
         self.page.line(&[(Tone::Strong, &heading)])?;
         self.page.flush()
     }
@@ -57,7 +61,12 @@ impl<W: Write> Table<W> {
         let (name, kernel, podpath) =
             (format!("{:1$}", trial.name, self.name_width), cell(&trial.kernel), cell(&trial.podpath));
         let took = format!("{:5.1} s", trial.took.as_secs_f64());
-        self.page.line(&[(Tone::Plain, &name), (kernel.0, &kernel.1), (podpath.0, &podpath.1), (Tone::Faint, &took)])?;
+        self.page.line(&[
+            (Tone::Plain, &name),
+            (kernel.0, &kernel.1),
+            (podpath.0, &podpath.1),
+            (Tone::Faint, &took),
+        ])?;
         for line in trial.skipped.iter().cloned().chain(details(trial)) {
             self.page.paragraph(4, Tone::Plain, &line)?;
         }

@@ -28,14 +28,18 @@ pub fn start(netns: &Netns, ports: &[&str]) -> Result<()> {
         );
         let icmp = if hook == "input" { "meta l4proto { icmp, ipv6-icmp } accept\n" } else { "" };
         for (zone, target) in [("public", format!("{icmp}{REJECT}")), ("trusted", "accept".into())] {
-            let parts = ["pre", "log", "deny", "allow", "post"].map(|it| format!("filter_{short}_{zone}_{it}"));
+            let parts =
+                ["pre", "log", "deny", "allow", "post"].map(|it| format!("filter_{short}_{zone}_{it}"));
             chains.extend(parts.iter().map(|part| format!("chain {part} {{\n}}\n")));
             let jumps = parts.map(|part| format!("jump {part}\n")).concat();
             chains += &format!("chain filter_{short}_{zone} {{\n{jumps}{target}\n}}\n");
         }
     }
     netns.feed("nft", &["-f", "-"], &format!("table inet firewalld {{\n{chains}}}\n"))?;
-    command(netns, &["22/tcp"].iter().chain(ports).map(|port| format!("--add-port={port}")).collect::<Vec<_>>())
+    command(
+        netns,
+        &["22/tcp"].iter().chain(ports).map(|port| format!("--add-port={port}")).collect::<Vec<_>>(),
+    )
 }
 
 /// Writes the rules that `firewall-cmd` would for these arguments.
@@ -57,7 +61,9 @@ pub(crate) fn command(netns: &Netns, arguments: &[String]) -> Result<()> {
             ("--add-source", _) => {
                 let source = source(value)?;
                 let bind = |(hook, short)| {
-                    format!("insert rule inet firewalld filter_{hook}_ZONES {source} goto filter_{short}_{zone}\n")
+                    format!(
+                        "insert rule inet firewalld filter_{hook}_ZONES {source} goto filter_{short}_{zone}\n"
+                    )
                 };
                 [("INPUT", "IN"), ("FORWARD", "FWD")].map(bind).concat()
             }

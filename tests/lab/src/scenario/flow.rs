@@ -215,7 +215,8 @@ impl Flow {
         let usual = if plan.through_service { ("svc/web", plan.service_port) } else { (WEB, plan.port) };
         let (place, port) = self.to.unwrap_or(usual);
         let address = stage.lab.cluster.ip(&stage.fill(place)?, self.family.unwrap_or(plan.family))?;
-        let kind = self.kind.unwrap_or(if plan.protocol == Protocol::Udp { Client::udp } else { Client::tcp });
+        let kind =
+            self.kind.unwrap_or(if plan.protocol == Protocol::Udp { Client::udp } else { Client::tcp });
         Ok(kind(SocketAddr::new(address, port)).source_port(self.source_port))
     }
 

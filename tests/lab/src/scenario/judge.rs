@@ -96,7 +96,12 @@ pub(super) fn report(run: &Finished, sent: &[Sent<'_>], depth: Depth, stage: &St
     }
     for flow in flows.iter().filter(|flow| !sent.iter().any(|one| one.is(flow))) {
         let end = |address: &str, port: &str| format!("{} port {}", text(&flow[address]), flow[port]);
-        problems.push(format!("no client made {} → {}: {}", end("src", "sport"), end("dst", "dport"), gist(flow)));
+        problems.push(format!(
+            "no client made {} → {}: {}",
+            end("src", "sport"),
+            end("dst", "dport"),
+            gist(flow)
+        ));
     }
     let unsure = sent.iter().any(|one| one.expects("unknown"));
     let code = if sent.iter().any(Sent::failed) { 1 } else { 3 * i32::from(unsure) };
@@ -129,11 +134,13 @@ impl Check {
 
     fn complaint(&self, flow: &Value, stage: &Stage) -> Option<String> {
         let at = |pointer: &str| flow.pointer(pointer).map(text).unwrap_or_default();
-        let name = |pointer: &str| pointer.trim_start_matches("/verdict/").trim_start_matches('/').replace('/', ".");
+        let name =
+            |pointer: &str| pointer.trim_start_matches("/verdict/").trim_start_matches('/').replace('/', ".");
         match self {
             Self::Has(pointer, wanted) => {
                 let found = at(pointer);
-                let fits = |it: &str| it.strip_suffix('*').map_or(found == it, |start| found.starts_with(start));
+                let fits =
+                    |it: &str| it.strip_suffix('*').map_or(found == it, |start| found.starts_with(start));
                 let shown = if found.is_empty() { "absent" } else { &found };
                 (!wanted.split('|').any(fits)).then(|| format!("{} is {shown}, not {wanted}", name(pointer)))
             }
@@ -143,7 +150,9 @@ impl Check {
             Self::Says(pointer, phrase) => {
                 // What is said in words, and not what merely stands in the rules on the way.
                 let said = match *pointer {
-                    "/verdict" => text(&["summary", "why", "fix"].map(|part| flow["verdict"][part].clone()).into()),
+                    "/verdict" => {
+                        text(&["summary", "why", "fix"].map(|part| flow["verdict"][part].clone()).into())
+                    }
                     _ => at(pointer),
                 };
                 (!mentions(&said, phrase)).then(|| format!("{} lacks `{phrase}`", name(pointer)))
@@ -184,7 +193,8 @@ pub(super) fn mentions(text: &str, phrases: &str) -> bool {
         let stem = phrase.trim_end_matches('*');
         text.match_indices(stem).any(|(start, _)| {
             let (before, after) = (&text[..start], &text[start + stem.len()..]);
-            !before.ends_with(char::is_alphanumeric) && (stem != phrase || !after.starts_with(char::is_alphanumeric))
+            !before.ends_with(char::is_alphanumeric)
+                && (stem != phrase || !after.starts_with(char::is_alphanumeric))
         })
     })
 }

@@ -24,7 +24,12 @@ pub(super) struct Evidence<'a> {
     pub report: &'a Value,
 }
 
-pub(super) fn mend(scenario: &Scenario, stage: &mut Stage, sent: &[Sent<'_>], from: &Evidence<'_>) -> Result<()> {
+pub(super) fn mend(
+    scenario: &Scenario,
+    stage: &mut Stage,
+    sent: &[Sent<'_>],
+    from: &Evidence<'_>,
+) -> Result<()> {
     let (mut commands, mut mended, mut by_policy) = (BTreeSet::new(), Vec::new(), false);
     for one in sent.iter().filter(|one| one.failed()) {
         let Some(flow) = flows_of(from.report).iter().find(|flow| one.is(flow)) else { continue };
@@ -53,7 +58,10 @@ pub(super) fn mend(scenario: &Scenario, stage: &mut Stage, sent: &[Sent<'_>], fr
     let stage = &*stage;
     in_parallel(again, |(flow, seen)| flow.expect(stage, seen)).with_context(|| {
         let fixes = commands.iter().map(|(node, command)| format!("`{command}` on {node}"));
-        format!("after {}", fixes.chain(by_policy.then(|| "`-o fix`".into())).collect::<Vec<_>>().join(" and "))
+        format!(
+            "after {}",
+            fixes.chain(by_policy.then(|| "`-o fix`".into())).collect::<Vec<_>>().join(" and ")
+        )
     })
 }
 
@@ -72,7 +80,10 @@ fn run(scenario: &Scenario, stage: &Stage, node: &str, script: &str) -> Result<(
                     }
                 }
             }
-            name if CONFINED.contains(&name) || name.starts_with("iptables") || name.starts_with("ip6tables") => {
+            name if CONFINED.contains(&name)
+                || name.starts_with("iptables")
+                || name.starts_with("ip6tables") =>
+            {
                 netns.feed(name, arguments, "")?;
             }
             name => bail!("the lab does not run {name}, which could reach beyond its namespaces"),

@@ -33,7 +33,9 @@ impl Need {
     fn link(kind: &str) -> Self {
         let probe = match kind {
             "vxlan" => "ip link add probe type vxlan id 1 dstport 4789 && bridge -V".into(),
-            "vlan" => "ip link add p type veth peer name q && ip link add link p name probe type vlan id 1".into(),
+            "vlan" => {
+                "ip link add p type veth peer name q && ip link add link p name probe type vlan id 1".into()
+            }
             _ => format!("ip link add probe type {kind}"),
         };
         Self { what: format!("{kind} links in the kernel"), probe }
@@ -41,7 +43,8 @@ impl Need {
 
     fn iptables(backend: Backend, family: Family) -> Self {
         let program = backend.iptables(family);
-        let tables = ["raw", "mangle", "nat", "filter"].map(|table| format!("{program} -w -t {table} -N probe\n"));
+        let tables =
+            ["raw", "mangle", "nat", "filter"].map(|table| format!("{program} -w -t {table} -N probe\n"));
         Self { what: format!("{program} in the kernel"), probe: tables.concat() }
     }
 
@@ -88,7 +91,9 @@ impl Machine {
             let loaded = |module| Path::new("/sys/module").join(module).exists();
             let mut wanted = INTRUSIVE.iter().filter(|(kind, _)| cluster.wiring.links.contains(kind));
             if let Some((_, module)) = wanted.find(|(_, module)| !loaded(module)) {
-                return Err(Missing(format!("the module {module}, which adds a device to the host when it loads")));
+                return Err(Missing(format!(
+                    "the module {module}, which adds a device to the host when it loads"
+                )));
             }
         }
         Need::of(cluster).iter().chain(&scenario.needs).try_for_each(|need| self.has(need, tools))

@@ -47,6 +47,7 @@ impl Placeholders<'_> {
             ("PROTO", _) => self.plan.protocol.name().to_uppercase(),
             ("pods", _) => cluster.pod_range[family].to_string(),
             ("ip", _) => family.pick("ip", "ip6").into(),
+            ("address type", _) => family.pick("ipv4_addr", "ipv6_addr").into(),
             ("bits", _) => family.pick("32", "128").into(),
             ("forwarding", _) => family.pick("net.ipv4.ip_forward", "net.ipv6.conf.all.forwarding").into(),
             ("iptables", _) => cluster.backend.iptables(family),

@@ -27,11 +27,22 @@ impl Suite {
         if let Some(folder) = &keep {
             std::fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
         }
-        Ok(Self { podpath, tools, machine: Machine::default(), keep_all: keep.is_some(), folder: keep.into() })
+        Ok(Self {
+            podpath,
+            tools,
+            machine: Machine::default(),
+            keep_all: keep.is_some(),
+            folder: keep.into(),
+        })
     }
 
     /// Calls `done` as each ends, and returns the trials in the order of the scenarios.
-    pub fn run_all(&self, scenarios: &[Scenario], jobs: NonZeroUsize, mut done: impl FnMut(&Trial)) -> Vec<Trial> {
+    pub fn run_all(
+        &self,
+        scenarios: &[Scenario],
+        jobs: NonZeroUsize,
+        mut done: impl FnMut(&Trial),
+    ) -> Vec<Trial> {
         let mut trials = Vec::new();
         for (alone, jobs) in [(false, jobs.get().min(scenarios.len())), (true, 1)] {
             let queue = Mutex::new(scenarios.iter().enumerate().filter(|(_, it)| it.machine_wide == alone));
@@ -84,7 +95,9 @@ impl Suite {
             Some(parent) => parent,
             unset => {
                 let made = tempfile::TempDir::with_prefix("podpath-verify-");
-                unset.insert(made.context("cannot make a folder for the recordings; give one with --keep")?.keep())
+                unset.insert(
+                    made.context("cannot make a folder for the recordings; give one with --keep")?.keep(),
+                )
             }
         };
         let folder = parent.join(&scenario.name);

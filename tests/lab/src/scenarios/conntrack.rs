@@ -38,7 +38,8 @@ fn with_stray_segment(stage: &Stage, client: &Client, netns: &Netns) -> Result<A
     raw.set_read_timeout(Some(patience()))?;
     client.talk(netns, |connection| {
         connection.echo(100)?;
-        let (IpAddr::V4(server), SocketAddr::V4(client)) = (stage.lab.ip(WEB)?, connection.answered().from) else {
+        let (IpAddr::V4(server), SocketAddr::V4(client)) = (stage.lab.ip(WEB)?, connection.answered().from)
+        else {
             bail!("the stray segment is written for IPv4");
         };
         let mut buffer = [0; 2048];
@@ -76,8 +77,11 @@ fn out_of_window() -> Vec<Scenario> {
     };
     let stray = || from(CLIENT).talk(with_stray_segment);
     vec![
-        unguarded("invalid-reply-resets", "a reply out of the window misses reverse NAT, and the client resets it")
-            .flow(stray().failed("conntrack_invalid").seeing(Seen::Reset).on(A)),
+        unguarded(
+            "invalid-reply-resets",
+            "a reply out of the window misses reverse NAT, and the client resets it",
+        )
+        .flow(stray().failed("conntrack_invalid").seeing(Seen::Reset).on(A)),
         unguarded("invalid-reply-tolerated", "conntrack is liberal, and translates it")
             .run(A, "sysctl net.netfilter.nf_conntrack_tcp_be_liberal=1")
             .flow(stray().delivered(B)),
@@ -106,11 +110,17 @@ pub(super) fn all() -> Vec<Scenario> {
     let entries = vec![
         stale.also("ipv6").over_ipv6(),
         stale.core(),
-        backend_replaced("fresh-entry", "a new source port reaches the new pod").flow(query(5354).delivered(B)),
-        forgotten("entry-flushed", "a node forgets a connection, and takes its packets for INVALID", 0, |flow| {
-            flow.dropped("conntrack_invalid", B).seeing(Seen::Silence)
+        backend_replaced("fresh-entry", "a new source port reaches the new pod")
+            .flow(query(5354).delivered(B)),
+        forgotten(
+            "entry-flushed",
+            "a node forgets a connection, and takes its packets for INVALID",
+            0,
+            |flow| flow.dropped("conntrack_invalid", B).seeing(Seen::Silence),
+        ),
+        forgotten("entry-picked-up", "it forgets the connection, and picks it up again", 1, |flow| {
+            flow.delivered(B)
         }),
-        forgotten("entry-picked-up", "it forgets the connection, and picks it up again", 1, |flow| flow.delivered(B)),
     ];
     [entries, out_of_window()].concat()
 }

@@ -42,7 +42,13 @@ pub(super) fn tunnel_packet_dropped() -> Scenario {
 fn hooks() -> Vec<Scenario> {
     let input = to_kubelet("input-dropped", "a rule drops the kubelet's port")
         .run(B, "<iptables> -A INPUT -p <proto> --dport 10250 -j DROP")
-        .flow(from(CLIENT).to(B, 10250).dropped("firewall", B).rule("<backend>", "filter", "INPUT").rule_in_place());
+        .flow(
+            from(CLIENT)
+                .to(B, 10250)
+                .dropped("firewall", B)
+                .rule("<backend>", "filter", "INPUT")
+                .rule_in_place(),
+        );
     vec![
         input.also("legacy").backend(Backend::Legacy),
         input.also("ipv6").over_ipv6(),
@@ -63,36 +69,57 @@ fn hooks() -> Vec<Scenario> {
         Scenario::new("raw-dropped", "a rule ahead of conntrack")
             .run(B, format!("<iptables> -t raw -I PREROUTING {TO_WEB} -j DROP"))
             .flow(by_first_rule(from(CLIENT), B, "raw", "PREROUTING")),
-        Scenario::new("marked-then-dropped", "one table marks the packet, and a later hook drops by the mark")
-            .run(A, format!("<iptables> -t mangle -I FORWARD {TO_WEB} -j MARK --or-mark 0x20"))
-            .run(A, "<iptables> -t mangle -I POSTROUTING -o <tunnel> -m mark --mark 0x20/0x20 -j DROP")
-            .flow(by_first_rule(from(CLIENT), A, "mangle", "POSTROUTING")),
+        Scenario::new(
+            "marked-then-dropped",
+            "one table marks the packet, and a later hook drops by the mark",
+        )
+        .run(A, format!("<iptables> -t mangle -I FORWARD {TO_WEB} -j MARK --or-mark 0x20"))
+        .run(A, "<iptables> -t mangle -I POSTROUTING -o <tunnel> -m mark --mark 0x20/0x20 -j DROP")
+        .flow(by_first_rule(from(CLIENT), A, "mangle", "POSTROUTING")),
         Scenario::new("tunnel-packet-not-let-out", "the client's node drops the packet around the flow's")
             .run(A, "<iptables> -I OUTPUT -p udp --dport <tunnel.port> -j DROP")
-            .flow(by_first_rule(from(CLIENT), A, "filter", "OUTPUT").summary_says("<tunnel.port>").mended_on(A)),
+            .flow(
+                by_first_rule(from(CLIENT), A, "filter", "OUTPUT").summary_says("<tunnel.port>").mended_on(A),
+            ),
     ]
 }
 
 fn backends() -> Vec<Scenario> {
     let in_other = |name, about, cluster, other: &str| {
-        Scenario::new(name, about)
-            .backend(cluster)
-            .run(B, format!("{other} -P FORWARD DROP"))
-            .flow(from(CLIENT).dropped("firewall", B).rule(other, "filter", "FORWARD").lacks("/verdict/rule/index"))
+        Scenario::new(name, about).backend(cluster).run(B, format!("{other} -P FORWARD DROP")).flow(
+            from(CLIENT).dropped("firewall", B).rule(other, "filter", "FORWARD").lacks("/verdict/rule/index"),
+        )
     };
     let native = "nft add table inet edge
-        nft 'add set inet edge closed { type inet_proto . inet_service; flags interval; elements = { <proto> . 8000-8999 }; }'
+        nft 'add set inet edge closed { type <address type> . inet_service; flags interval; elements = { <web> . 8000-8999 }; }'
         nft 'add chain inet edge to-pods; add rule inet edge to-pods meta l4proto icmp accept'
-        nft add rule inet edge to-pods meta l4proto . th dport @closed counter drop
+        nft add rule inet edge to-pods <ip> daddr . <proto> dport @closed counter drop
         nft 'add chain inet edge forward { type filter hook forward priority 5; }'
         nft 'add rule inet edge forward iifname vmap { <tunnel> : jump to-pods, lo : accept }'";
     let native = Scenario::new("nftables-dropped", "a native table, with a verdict map and a set of ranges")
         .run(B, native)
-        .flow(from(CLIENT).dropped("firewall", B).rule("nftables", "edge", "to-pods").index(2).rule_says("closed"));
+        .flow(
+            from(CLIENT)
+                .dropped("firewall", B)
+                .rule("nftables", "edge", "to-pods")
+                .index(2)
+                .rule_says("closed"),
+        );
     let in_pod = "nft 'add table inet mesh; add chain inet mesh out { type filter hook output priority 0; policy drop; }'";
     vec![
-        in_other("legacy-accepts-nft-drops", "the containers write one backend, the host the other", Backend::Legacy, "iptables-nft"),
-        in_other("nft-accepts-legacy-drops", "the same, the other way round", Backend::Nft, "iptables-legacy").core(),
+        in_other(
+            "legacy-accepts-nft-drops",
+            "the containers write one backend, the host the other",
+            Backend::Legacy,
+            "iptables-nft",
+        ),
+        in_other(
+            "nft-accepts-legacy-drops",
+            "the same, the other way round",
+            Backend::Nft,
+            "iptables-legacy",
+        )
+        .core(),
         native.also("ipv6").over_ipv6(),
         native,
         rule_in_pod().also("legacy").backend(Backend::Legacy),
@@ -103,16 +130,31 @@ fn backends() -> Vec<Scenario> {
 }
 
 fn hard_to_name() -> Vec<Scenario> {
-    let by_chance = |chance| format!("<iptables> -I FORWARD {TO_WEB} -m statistic --mode random --probability {chance} -j DROP");
+    let by_chance = |chance| {
+        format!("<iptables> -I FORWARD {TO_WEB} -m statistic --mode random --probability {chance} -j DROP")
+    };
     vec![
         Scenario::new("unknown-interface", "Calico's dispatch chain lacks a new pod's veth")
             .step(|stage| stage.lab.add_pod(Pod::new("shop/new", B)))
             .serve("new", Serve::Tcp, 8080)
             .flow(from(CLIENT).delivered(B))
-            .flow(from(CLIENT).to("new", 8080).dropped("firewall", B).rule_says("Unknown interface").policies(&[]).says("<new.veth>")),
+            .flow(
+                from(CLIENT)
+                    .to("new", 8080)
+                    .dropped("firewall", B)
+                    .rule_says("Unknown interface")
+                    .policies(&[])
+                    .says("<new.veth>"),
+            ),
         Scenario::new("peer-not-allowed", "Calico does not take the client's node for one of its own")
             .run(B, "ipset del cali40all-vxlan-net <node-a>")
-            .flow(from(CLIENT).dropped("firewall", B).rule("<backend>", "filter", "cali-INPUT").rule_in_place().summary_says("4789")),
+            .flow(
+                from(CLIENT)
+                    .dropped("firewall", B)
+                    .rule("<backend>", "filter", "cali-INPUT")
+                    .rule_in_place()
+                    .summary_says("4789"),
+            ),
         Scenario::new("blocklist", "the client is in an IP set")
             .run(B, "ipset create banned hash:net && ipset add banned <node-a.block>")
             .run(B, "<iptables> -I FORWARD -m set --match-set banned src -j DROP")

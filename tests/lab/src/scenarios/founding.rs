@@ -60,8 +60,13 @@ pub(super) fn all() -> Vec<Scenario> {
         metrics_server("metrics-server", "under the CIS profile it answers only its own node", METRICS, PORT)
             .trace("--to <rke2-metrics-server>:10250")
             .core(),
-        metrics_server("metrics-server-service", "the same, called by its Service", "svc/rke2-metrics-server", 443)
-            .trace(""),
+        metrics_server(
+            "metrics-server-service",
+            "the same, called by its Service",
+            "svc/rke2-metrics-server",
+            443,
+        )
+        .trace(""),
         SERVERS.into_iter().fold(
             on_rke2("metrics-server-fixed", "with RKE2's own fix it answers every node")
                 .edit(|cluster| cluster.policies([policy::cis_metrics_server()])),
@@ -70,32 +75,44 @@ pub(super) fn all() -> Vec<Scenario> {
         SERVERS.into_iter().fold(
             on_rke2("metrics-from-kubelets", "metrics-server scrapes every kubelet").trace(""),
             |scenario, server| {
-                scenario.serve(server, Serve::Tcp, PORT).flow(from(METRICS).to(server, PORT).delivered(server))
+                scenario
+                    .serve(server, Serve::Tcp, PORT)
+                    .flow(from(METRICS).to(server, PORT).delivered(server))
             },
         ),
-        Scenario::new("etcd-wrong-address", "the second etcd has the first one's address in its config and probes")
-            .serve(A, Serve::Tcp, 2381)
-            .step(|stage| {
-                stage.hold(Server::start(stage.lab.at(B)?, Serve::Tcp, ([127, 0, 0, 1], 2381).into())?);
-                Ok(())
-            })
-            .flow(from(A).to(B, 2381).refused("no_listener", B).says("127.0.0.1"))
-            .flow(from(B).to(A, 2381).delivered(A).summary_says(A).via(&[B, A]))
-            .core(),
+        Scenario::new(
+            "etcd-wrong-address",
+            "the second etcd has the first one's address in its config and probes",
+        )
+        .serve(A, Serve::Tcp, 2381)
+        .step(|stage| {
+            stage.hold(Server::start(stage.lab.at(B)?, Serve::Tcp, ([127, 0, 0, 1], 2381).into())?);
+            Ok(())
+        })
+        .flow(from(A).to(B, 2381).refused("no_listener", B).says("127.0.0.1"))
+        .flow(from(B).to(A, 2381).delivered(A).summary_says(A).via(&[B, A]))
+        .core(),
         api_server("api-server-hangs", "it accepts and never replies, also over loopback", Serve::Mute)
             .flow(from(A).to(B, 6443).unanswered(B))
             .flow(from(B).to("127.0.0.1", 6443).unanswered(B))
             .core(),
-        api_server("api-server-hangs-after-tls", "it goes silent after its greeting", Serve::MuteAfterGreeting)
-            .flow(after_tls(A, B))
-            .flow(after_tls(B, "127.0.0.1")),
+        api_server(
+            "api-server-hangs-after-tls",
+            "it goes silent after its greeting",
+            Serve::MuteAfterGreeting,
+        )
+        .flow(after_tls(A, B))
+        .flow(after_tls(B, "127.0.0.1")),
         Scenario::new("node-never-set-up", "hostname and node name differ, so Calico gives a node no tunnel")
             .cluster(|cluster, _| cluster.machine(A, Role::NotSetUp).node(B).pod(Pod::new("shop/web", B)))
             .web(Some(Serve::Tcp))
             .flow(from(A).lost("no_route", A).summary_says(A)),
-        Scenario::new("kubelet-cannot-register", "its certificate is wrong, and its path to the API server sound")
-            .cluster(|cluster, _| cluster.machine(A, Role::Outsider).node(B))
-            .serve(B, Serve::Tcp, 6443)
-            .flow(from(A).to(B, 6443).delivered(B).via(&[A, B])),
+        Scenario::new(
+            "kubelet-cannot-register",
+            "its certificate is wrong, and its path to the API server sound",
+        )
+        .cluster(|cluster, _| cluster.machine(A, Role::Outsider).node(B))
+        .serve(B, Serve::Tcp, 6443)
+        .flow(from(A).to(B, 6443).delivered(B).via(&[A, B])),
     ]
 }

@@ -52,7 +52,8 @@ fn healthy(name: &str, about: &str) -> Scenario {
 }
 
 pub(super) fn pod_to_pod() -> Scenario {
-    healthy("pod-to-pod", "a request and its answer, across two nodes").flow(from(CLIENT).delivered(B).via(&[A, B]))
+    healthy("pod-to-pod", "a request and its answer, across two nodes")
+        .flow(from(CLIENT).delivered(B).via(&[A, B]))
 }
 
 fn paths() -> Vec<Scenario> {
@@ -75,30 +76,44 @@ fn paths() -> Vec<Scenario> {
             .flow(from(B).delivered(B))
             .flow(from(WEB).to("svc/web", 80).delivered(B)),
     ];
-    [pod_to_pod().core().and(&[Udp, Ipv6, Service]), from_host.core().and(&[Udp, Ipv6]), ping.and(&[Ipv6]), others].concat()
+    [
+        pod_to_pod().core().and(&[Udp, Ipv6, Service]),
+        from_host.core().and(&[Udp, Ipv6]),
+        ping.and(&[Ipv6]),
+        others,
+    ]
+    .concat()
 }
 
 fn edges_of_the_trace() -> Vec<Scenario> {
     let old = healthy("older-than-the-trace", "no handshake is recorded")
         .step(|stage| {
-            let connection = Connection::new(from(CLIENT).dial(stage)?.connect(stage.lab.at(CLIENT)?)?, patience())?;
+            let connection =
+                Connection::new(from(CLIENT).dial(stage)?.connect(stage.lab.at(CLIENT)?)?, patience())?;
             connection.echo(100)?;
             stage.hold(connection);
             Ok(())
         })
         .flow(
             from(CLIENT)
-                .talk(|stage, _, _| stage.take::<Connection>().context("no connection")?.talk(|it| Ok(it.echo(100)?)))
+                .talk(|stage, _, _| {
+                    stage.take::<Connection>().context("no connection")?.talk(|it| Ok(it.echo(100)?))
+                })
                 .delivered(B),
         );
     let left_open = from(CLIENT).talk(|_, client, netns| {
         let connection = Connection::new(client.connect(netns)?, patience())?;
         let attempt = connection.talk(|it| Ok(it.echo(100)?))?;
         // The stream goes on until the lab is taken down.
-        std::thread::spawn(move || while connection.echo(20_000).is_ok() { std::thread::sleep(Duration::from_millis(2)) });
+        std::thread::spawn(move || {
+            while connection.echo(20_000).is_ok() {
+                std::thread::sleep(Duration::from_millis(2))
+            }
+        });
         Ok(attempt)
     });
-    let cut = healthy("cut-by-the-end", "the traces end in the middle of a stream").flow(left_open.delivered(B));
+    let cut =
+        healthy("cut-by-the-end", "the traces end in the middle of a stream").flow(left_open.delivered(B));
     [old.and(&[Service]), vec![cut]].concat()
 }
 
@@ -112,9 +127,9 @@ fn one_packet_lost(name: &str, about: &str, towards: &str, nth: u32) -> Scenario
 /// Every kind of conversation at once, round after round.
 pub fn mixed(rounds: usize) -> Scenario {
     let round = |scenario: Scenario, _| {
-        let talks = CONVERSATIONS.iter().flat_map(|&(.., talk)| {
-            [talking(from(CLIENT), talk), talking(from(A).to("svc/web", 80), talk)]
-        });
+        let talks = CONVERSATIONS
+            .iter()
+            .flat_map(|&(.., talk)| [talking(from(CLIENT), talk), talking(from(A).to("svc/web", 80), talk)]);
         let datagrams = [
             from(CLIENT).client(Client::dns).to(WEB, 53).delivered(B),
             from(CLIENT).client(Client::one_way).to(WEB, 8125).delivered(B).seeing(Seen::Sent),
@@ -122,12 +137,17 @@ pub fn mixed(rounds: usize) -> Scenario {
         // A step between the rounds keeps them from running all at once.
         talks.chain(datagrams).fold(scenario, Scenario::flow).step(|_| Ok(()))
     };
-    let scenario = healthy("mixed-traffic", "all of these at once").serve(WEB, Serve::Dns, 53).serve(WEB, Serve::Sink, 8125);
+    let scenario = healthy("mixed-traffic", "all of these at once").serve(WEB, Serve::Dns, 53).serve(
+        WEB,
+        Serve::Sink,
+        8125,
+    );
     (0..rounds).fold(scenario, round)
 }
 
 pub(super) fn all() -> Vec<Scenario> {
-    let conversations = CONVERSATIONS.map(|(name, about, talk)| healthy(name, about).flow(talking(from(CLIENT), talk)));
+    let conversations =
+        CONVERSATIONS.map(|(name, about, talk)| healthy(name, about).flow(talking(from(CLIENT), talk)));
     let others = vec![
         healthy("one-way-udp", "datagrams that need no answer")
             .over_udp()

@@ -35,10 +35,11 @@ pub(super) fn all() -> Vec<Scenario> {
             .fix_says("ufw")
             .mended_on(B)
     };
-    let zone = with_firewalld("firewalld-zone", "\"no route to host\" from the kubelet's node", &["4789/udp"])
-        .third_node()
-        .flow(rejected(from(A).to(B, 10250), "filter_IN_public"))
-        .still_drops(from(C).to(B, 10250).seeing(Seen::Unreachable));
+    let zone =
+        with_firewalld("firewalld-zone", "\"no route to host\" from the kubelet's node", &["4789/udp"])
+            .third_node()
+            .flow(rejected(from(A).to(B, 10250), "filter_IN_public"))
+            .still_drops(from(C).to(B, 10250).seeing(Seen::Unreachable));
     vec![
         zone.also("beside-legacy").backend(Backend::Legacy).core(),
         zone.also("ipv6").over_ipv6(),

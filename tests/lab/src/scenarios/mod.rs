@@ -45,7 +45,8 @@ const GROUPS: &[(&str, List)] = &[
 ];
 
 pub fn all() -> Vec<Scenario> {
-    let of_group = |&(group, list): &(&'static str, List)| list().into_iter().map(move |it| it.in_group(group));
+    let of_group =
+        |&(group, list): &(&'static str, List)| list().into_iter().map(move |it| it.in_group(group));
     GROUPS.iter().flat_map(of_group).collect()
 }
 
@@ -61,7 +62,10 @@ pub fn select(names: &[impl AsRef<str>]) -> Result<Vec<Scenario>> {
         if !scenarios.iter().any(|scenario| is_named(scenario, name)) {
             let seed = name.strip_prefix("random-").and_then(|seed| seed.parse().ok());
             let drawn = seed.map(random::draw).filter(|drawn| drawn.name == name);
-            ensure!(drawn.is_some(), "there is no scenario or group `{name}`; `podpath verify --list` names them");
+            ensure!(
+                drawn.is_some(),
+                "there is no scenario or group `{name}`; `podpath verify --list` names them"
+            );
             scenarios.extend(drawn.map(|it| it.in_group("random")));
         }
     }

@@ -37,7 +37,8 @@ fn stranger() -> Flow {
 }
 
 fn for_frontends(name: &str, about: &str) -> Scenario {
-    guarded(name, about, peers(json!({"podSelector": {"matchLabels": {"app": "frontend"}}}))).still_drops(stranger())
+    guarded(name, about, peers(json!({"podSelector": {"matchLabels": {"app": "frontend"}}})))
+        .still_drops(stranger())
 }
 
 pub(super) fn ingress_denied() -> Scenario {
@@ -53,7 +54,9 @@ pub(super) fn egress_denied() -> Scenario {
 
 /// Two policies with one selector, which Calico puts in a group from 3.28 on.
 fn release(name: &str, about: &str, release: Calico, backend: Backend) -> Scenario {
-    let flow = from(CLIENT).dropped("network_policy", B).policies(&[NAME, "shop/metrics-from-the-monitoring-namespace"]);
+    let flow = from(CLIENT)
+        .dropped("network_policy", B)
+        .policies(&[NAME, "shop/metrics-from-the-monitoring-namespace"]);
     let (flow, proxy) = match backend {
         Backend::Nftables => (flow.rule("nftables", "calico", "filter-cali-tw-<web.veth>"), Proxy::Nftables),
         _ => (flow.rule("<backend>", "filter", "cali-tw-<web.veth>").rule_in_place(), Proxy::Iptables),
@@ -69,32 +72,50 @@ fn release(name: &str, about: &str, release: Calico, backend: Backend) -> Scenar
 
 fn releases() -> Vec<Scenario> {
     vec![
-        release("calico-3.27-legacy", "two policies, in iptables-legacy", Calico::V3_27, Backend::Legacy).core(),
+        release("calico-3.27-legacy", "two policies, in iptables-legacy", Calico::V3_27, Backend::Legacy)
+            .core(),
         release("calico-3.28", "two policies in a group", Calico::V3_28, Backend::Nft),
         release("calico-3.29", "two policies in a tier", Calico::V3_29, Backend::Nft),
         release("calico-3.30", "two policies, with other mark bits", Calico::V3_30, Backend::Legacy),
         release("calico-3.32", "two policies, with the newest chain names", Calico::V3_32, Backend::Nft),
-        release("calico-3.29-nftables", "Calico and kube-proxy in nftables mode", Calico::V3_29, Backend::Nftables),
-        release("calico-3.32-nftables", "the same, with verdict maps", Calico::V3_32, Backend::Nftables).core(),
-        release("calico-3.32-nftables-ipv6", "the same, over IPv6", Calico::V3_32, Backend::Nftables).over_ipv6(),
-        release("canal-policy", "two policies, over flannel's tunnel", Calico::V3_28, Backend::Nft).wiring(Wiring::CANAL),
+        release(
+            "calico-3.29-nftables",
+            "Calico and kube-proxy in nftables mode",
+            Calico::V3_29,
+            Backend::Nftables,
+        ),
+        release("calico-3.32-nftables", "the same, with verdict maps", Calico::V3_32, Backend::Nftables)
+            .core(),
+        release("calico-3.32-nftables-ipv6", "the same, over IPv6", Calico::V3_32, Backend::Nftables)
+            .over_ipv6(),
+        release("canal-policy", "two policies, over flannel's tunnel", Calico::V3_28, Backend::Nft)
+            .wiring(Wiring::CANAL),
     ]
 }
 
 fn reports() -> Vec<Scenario> {
     let node_address = peers(json!({"ipBlock": {"cidr": "<node-a>/<bits>"}}));
     let tunnel_address = peers(json!({"ipBlock": {"cidr": "<node-a.tunnel>/<bits>"}}));
-    let one_kubelet = egress(json!([{"to": [{"ipBlock": {"cidr": "<node-b>/32"}}], "ports": [{"port": 10250}]}]));
+    let one_kubelet =
+        egress(json!([{"to": [{"ipBlock": {"cidr": "<node-b>/32"}}], "ports": [{"port": 10250}]}]));
     vec![
-        guarded("webhook-port-closed", "443 leads to 8443, which no rule opens", ports(json!([{"port": 80}, {"port": 443}])))
-            .ports(443, 8443)
-            .behind_service()
-            .flow(denied(from(A), B).says("8443"))
-            .still_drops(stranger()),
-        guarded("policy-lists-service-port", "policies see the port after DNAT", ports(json!([{"port": 443}])))
-            .ports(443, 10250)
-            .behind_service()
-            .flow(denied(from(CLIENT), B).says("10250").says("443").says("Service|DNAT")),
+        guarded(
+            "webhook-port-closed",
+            "443 leads to 8443, which no rule opens",
+            ports(json!([{"port": 80}, {"port": 443}])),
+        )
+        .ports(443, 8443)
+        .behind_service()
+        .flow(denied(from(A), B).says("8443"))
+        .still_drops(stranger()),
+        guarded(
+            "policy-lists-service-port",
+            "policies see the port after DNAT",
+            ports(json!([{"port": 443}])),
+        )
+        .ports(443, 10250)
+        .behind_service()
+        .flow(denied(from(CLIENT), B).says("10250").says("443").says("Service|DNAT")),
         guarded("policy-lists-node-address", "a host client arrives from its tunnel address", node_address)
             .flow(denied(from(A), B).says("<node-a.tunnel>").says("tunnel address"))
             .still_drops(stranger()),
@@ -104,9 +125,10 @@ fn reports() -> Vec<Scenario> {
             .flow(denied(from(A).over(Family::V6), B)),
         [A, B, C]
             .into_iter()
-            .fold(guarded("egress-to-some-kubelets", "a scraper may reach only one node", one_kubelet), |it, node| {
-                it.serve(node, Serve::Tcp, 10250)
-            })
+            .fold(
+                guarded("egress-to-some-kubelets", "a scraper may reach only one node", one_kubelet),
+                |it, node| it.serve(node, Serve::Tcp, 10250),
+            )
             .third_node()
             .flow(from(CLIENT).to(B, 10250).delivered(B))
             .flow(denied(from(CLIENT).to(C, 10250), A))
@@ -139,13 +161,18 @@ fn semantics() -> Vec<Scenario> {
         guarded("policy-seen-from-one-node", "only the server's node is recorded", closed.clone())
             .unrecorded(A)
             .flow(denied(from(CLIENT), B)),
-        guarded("policy-rules-stale", "the policy is deleted, and the node's rules still have it", closed.clone())
-            .step(|stage| {
-                stage.lab.cluster.policies.clear();
-                Ok(())
-            })
-            .flow(denied(from(CLIENT), B).says("stale"))
-            .unmendable(),
+        guarded(
+            "policy-rules-stale",
+            "the policy is deleted, and the node's rules still have it",
+            closed.clone(),
+        )
+        .policy("other/unrelated", closed.clone())
+        .step(|stage| {
+            stage.lab.cluster.policies.retain(|policy| policy["metadata"]["namespace"] != "shop");
+            Ok(())
+        })
+        .flow(denied(from(CLIENT), B).says("stale"))
+        .unmendable(),
         guarded("short-lived-pod", "a pod comes and goes within the trace", closed)
             .start_traces()
             .step(|stage| stage.lab.add_pod(Pod::new("shop/job", B)).and_then(|()| stage.lab.sync()))

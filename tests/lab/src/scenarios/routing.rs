@@ -43,22 +43,28 @@ pub(super) fn blackhole() -> Scenario {
 }
 
 fn routes() -> Vec<Scenario> {
-    let vanished = Scenario::new("pod-route-missing", "the pod's own route is gone, and its block's blackhole remains")
-        .run(B, "ip route delete <web>")
-        .flow(from(CLIENT).dropped("no_route", B));
+    let vanished =
+        Scenario::new("pod-route-missing", "the pod's own route is gone, and its block's blackhole remains")
+            .run(B, "ip route delete <web>")
+            .flow(from(CLIENT).dropped("no_route", B));
     let tunnel_down = Scenario::new("tunnel-down", "the tunnel is down, and the default route remains")
         .run(A, "ip link set <tunnel> down")
         .flow(from(CLIENT).lost("no_route", A).says("default route"));
-    let no_way_back = Scenario::new("no-route-back", "the server's node lacks the route to the client's block")
-        .run(B, "ip route delete <node-a.block>")
-        .flow(from(CLIENT).lost("no_route", B).on_reply());
+    let no_way_back =
+        Scenario::new("no-route-back", "the server's node lacks the route to the client's block")
+            .run(B, "ip route delete <node-a.block>")
+            .flow(from(CLIENT).lost("no_route", B).on_reply().mended_on(B));
     let beside = |name, about| {
         Scenario::new(name, about)
-            .cluster(|cluster, _| cluster.node(A).node(B).machine(C, Role::Outsider).pod(Pod::new("shop/client", A)))
+            .cluster(|cluster, _| {
+                cluster.node(A).node(B).machine(C, Role::Outsider).pod(Pod::new("shop/client", A))
+            })
             .serve(C, Serve::Tcp, 5432)
     };
-    let mut overlap = beside("pool-contains-nodes", "so a pod's packet to a host beside them is not masqueraded")
-        .flow(from(CLIENT).to(C, 5432).failed("no_route").on_reply().says("overlap*|contains|inside|within"));
+    let mut overlap =
+        beside("pool-contains-nodes", "so a pod's packet to a host beside them is not masqueraded").flow(
+            from(CLIENT).to(C, 5432).failed("no_route").on_reply().says("overlap*|contains|inside|within"),
+        );
     overlap.plan.empty.node_range = overlap.plan.empty.pod_range;
     let others = vec![
         Scenario::new("unreachable-route", "a route tells the client no")
@@ -74,8 +80,14 @@ fn routes() -> Vec<Scenario> {
         beside("pool-apart-from-nodes", "the packet is masqueraded, and the reply finds its way")
             .flow(from(CLIENT).to(C, 5432).delivered(C).via(&[A, C])),
     ];
-    [blackhole().and(&[Service]), vanished.and(&[Ipv6]), tunnel_down.core().and(&[Udp, Ipv6]), no_way_back.and(&[Service]), others]
-        .concat()
+    [
+        blackhole().and(&[Service]),
+        vanished.and(&[Ipv6]),
+        tunnel_down.core().and(&[Udp, Ipv6]),
+        no_way_back.and(&[Service]),
+        others,
+    ]
+    .concat()
 }
 
 fn reverse_path() -> Vec<Scenario> {
@@ -86,12 +98,27 @@ fn reverse_path() -> Vec<Scenario> {
             .run(B, format!("sysctl net.ipv4.conf.all.rp_filter={mode}"))
     };
     let to_second = || from(A).to(SECOND_ADDRESS, 10250);
-    let stray = Scenario::new("rp-filter-stray-route", "a stray route back: a looser check would not mend it")
-        .run(B, "sysctl net.ipv4.conf.all.rp_filter=1 && ip route add <client> via <node-b.gateway>")
-        .flow(from(CLIENT).dropped("rp_filter", B).says("<tunnel>").says("<node-b.nic>").fix_says("route").mended_on(B));
+    let stray =
+        Scenario::new("rp-filter-stray-route", "a stray route back: a looser check would not mend it")
+            .run(B, "sysctl net.ipv4.conf.all.rp_filter=1 && ip route add <client> via <node-b.gateway>")
+            .flow(
+                from(CLIENT)
+                    .dropped("rp_filter", B)
+                    .says("<tunnel>")
+                    .says("<node-b.nic>")
+                    .fix_says("route")
+                    .mended_on(B),
+            );
     let others = vec![
         two_nics("rp-filter", "strict, and the way back is by the other NIC", 1)
-            .flow(to_second().dropped("rp_filter", B).says("eth1").says("<node-b.nic>").says("default").mended_on(B))
+            .flow(
+                to_second()
+                    .dropped("rp_filter", B)
+                    .says("eth1")
+                    .says("<node-b.nic>")
+                    .says("default")
+                    .mended_on(B),
+            )
             .core(),
         two_nics("rp-filter-loose", "the same path passes the loose check", 2).flow(to_second().delivered(B)),
     ];
@@ -99,14 +126,19 @@ fn reverse_path() -> Vec<Scenario> {
 }
 
 fn ttl() -> Vec<Scenario> {
-    let expired = Scenario::new("ttl-expires", "the packet may pass one router, and the second node is the second")
-        .flow(from(CLIENT).client(|to| Client::tcp(to).ttl(2)).refused("ttl", B).seeing(Seen::Unreachable));
+    let expired =
+        Scenario::new("ttl-expires", "the packet may pass one router, and the second node is the second")
+            .flow(
+                from(CLIENT).client(|to| Client::tcp(to).ttl(2)).refused("ttl", B).seeing(Seen::Unreachable),
+            );
     let others = vec![
         Scenario::new("ttl-just-enough", "it arrives with a TTL of 1")
             .flow(from(CLIENT).client(|to| Client::tcp(to).ttl(3)).delivered(B)),
         Scenario::new("routing-loop", "each node takes the pod to be on the other")
             .run(B, "ip route replace <web> via <node-a.tunnel> dev <tunnel> onlink")
-            .flow(from(CLIENT).client(|to| Client::udp(to).ttl(7)).refused("ttl", A).seeing(Seen::Unreachable)),
+            .flow(
+                from(CLIENT).client(|to| Client::udp(to).ttl(7)).refused("ttl", A).seeing(Seen::Unreachable),
+            ),
     ];
     [expired.and(&[Ipv6]), others].concat()
 }
@@ -115,10 +147,12 @@ fn neighbours() -> Vec<Scenario> {
     let peer = |name, about| quick_to_give_up(Scenario::new(name, about).wiring(Wiring::DIRECT));
     let unresolved = || from(CLIENT).refused("neighbour", A).seeing(Seen::Unreachable).says("<node-b>");
     vec![
-        peer("peer-ignores-arp", "the next hop never answers").run(B, "ip link set <node-b.nic> arp off").flow(unresolved()),
+        peer("peer-ignores-arp", "the next hop never answers")
+            .run(B, "ip link set <node-b.nic> arp off")
+            .flow(unresolved()),
         peer("peer-ignores-ndp", "the same over IPv6")
             .over_ipv6()
-            .run(B, "ip address delete <node-b>/64 dev <node-b.nic>")
+            .run(B, "ip -6 address flush dev <node-b.nic> scope global")
             .flow(unresolved()),
         quick_to_give_up(Scenario::new("gateway-ignores-arp", "the tunnel's packet has no next hop"))
             .run(FABRIC, "ip link set <node-a.port> arp off")
@@ -144,5 +178,6 @@ pub(super) fn all() -> Vec<Scenario> {
             .run(B, "sysctl <forwarding>=0")
             .flow(from(CLIENT).to(B, 10250).delivered(B)),
     ];
-    [routes(), forwarding_off().core().and(&[Udp, Ipv6]), forwarding, reverse_path(), ttl(), neighbours()].concat()
+    [routes(), forwarding_off().core().and(&[Udp, Ipv6]), forwarding, reverse_path(), ttl(), neighbours()]
+        .concat()
 }

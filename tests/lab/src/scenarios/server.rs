@@ -8,12 +8,15 @@ use crate::{Backend, Client, Proxy, Seen, Serve, Server, Service};
 const SHOOT: &str = "protocol ip bpf da bytecode '1,6 0 0 2'";
 
 pub(super) fn no_listener() -> Scenario {
-    Scenario::new("no-listener", "nothing listens on the port").web(None).flow(from(CLIENT).refused("no_listener", B))
+    Scenario::new("no-listener", "nothing listens on the port")
+        .web(None)
+        .flow(from(CLIENT).refused("no_listener", B))
 }
 
 fn without_endpoints(name: &str, about: &str) -> Scenario {
     Scenario::new(name, about).behind_service().edit(|mut cluster| {
-        cluster.services = cluster.services.into_iter().map(|it| it.selecting("app", "typo").node_port(30080)).collect();
+        cluster.services =
+            cluster.services.into_iter().map(|it| it.selecting("app", "typo").node_port(30080)).collect();
         cluster
     })
 }
@@ -37,28 +40,37 @@ fn endpoints() -> Vec<Scenario> {
 }
 
 fn listeners() -> Vec<Scenario> {
-    let overflow = Scenario::new("accept-queue-full", "the server does not accept, and the kernel ignores the SYN")
-        .web(Some(Serve::Overflowing))
-        .flow(from(CLIENT).dropped("listen_overflow", B));
+    let overflow =
+        Scenario::new("accept-queue-full", "the server does not accept, and the kernel ignores the SYN")
+            .web(Some(Serve::Overflowing))
+            .flow(from(CLIENT).dropped("listen_overflow", B));
     let mute = Scenario::new("mute-server", "the pod takes the request and never answers")
         .web(Some(Serve::Mute))
         .flow(from(CLIENT).unanswered(B));
-    let dns = |name, about, serve| Scenario::new(name, about).over_udp().ports(53, 53).behind_service().web(Some(serve));
+    let dns = |name, about, serve| {
+        Scenario::new(name, about).over_udp().ports(53, 53).behind_service().web(Some(serve))
+    };
     let others = vec![
         Scenario::new("listens-on-loopback", "the pod's server is bound to 127.0.0.1")
             .web(None)
             .step(|stage| {
-                stage.hold(Server::start(stage.lab.at(WEB)?, Serve::Tcp, ([127, 0, 0, 1], stage.plan.port).into())?);
+                stage.hold(Server::start(
+                    stage.lab.at(WEB)?,
+                    Serve::Tcp,
+                    ([127, 0, 0, 1], stage.plan.port).into(),
+                )?);
                 Ok(())
             })
             .flow(from(CLIENT).refused("no_listener", B).says("127.0.0.1")),
-        Scenario::new("burst-of-connections", "many at once, and the queue has room").flow(from(CLIENT).times(32).delivered(B)),
+        Scenario::new("burst-of-connections", "many at once, and the queue has room")
+            .flow(from(CLIENT).times(32).delivered(B)),
         Scenario::new("slow-server", "the answer takes more than a second")
             .web(Some(Serve::Slow))
             .flow(from(CLIENT).delivered(B)),
         dns("dns-unanswered", "the query arrives, and no answer leaves", Serve::Sink)
             .flow(from(CLIENT).client(Client::dns).unanswered(B).seeing(Seen::Timeout)),
-        dns("dns-answered", "a query and its answer", Serve::Dns).flow(from(CLIENT).client(Client::dns).delivered(B)),
+        dns("dns-answered", "a query and its answer", Serve::Dns)
+            .flow(from(CLIENT).client(Client::dns).delivered(B)),
     ];
     [overflow.core().and(&[Ipv6, Behind]), mute.and(&[Behind]), others].concat()
 }
@@ -66,16 +78,29 @@ fn listeners() -> Vec<Scenario> {
 fn other() -> Vec<Scenario> {
     let filtered = |name, about, node, filter: &str| {
         Scenario::new(name, about)
-            .needs("tc's BPF classifier", &format!("tc qdisc add dev lo clsact && tc filter add dev lo ingress {SHOOT}"))
+            .needs(
+                "tc's BPF classifier",
+                &format!("tc qdisc add dev lo clsact && tc filter add dev lo ingress {SHOOT}"),
+            )
             .run(node, format!("tc qdisc add dev <tunnel> clsact && tc filter add dev <tunnel> {filter}"))
     };
     let by_tc = |node| from(CLIENT).dropped("other", node).says("tc").lacks("/verdict/rule");
     vec![
-        filtered("tc-ingress-drop", "a program on a device drops the packet, as an eBPF dataplane does", B, &format!("ingress {SHOOT}"))
-            .flow(by_tc(B)),
+        filtered(
+            "tc-ingress-drop",
+            "a program on a device drops the packet, as an eBPF dataplane does",
+            B,
+            &format!("ingress {SHOOT}"),
+        )
+        .flow(by_tc(B)),
         filtered("tc-egress-drop", "the same on the way out", A, &format!("egress {SHOOT}")).flow(by_tc(A)),
-        filtered("tc-passes", "the program lets it through", B, "ingress protocol ip bpf da bytecode '1,6 0 0 0'")
-            .flow(from(CLIENT).delivered(B)),
+        filtered(
+            "tc-passes",
+            "the program lets it through",
+            B,
+            "ingress protocol ip bpf da bytecode '1,6 0 0 0'",
+        )
+        .flow(from(CLIENT).delivered(B)),
         Scenario::new("ipsec-policy-drop", "a drop that fits no cause is not forced into one")
             .needs("IPsec policies in the kernel", "ip xfrm policy list")
             .run(B, "ip xfrm policy add dst <web> dir fwd action block")
@@ -84,5 +109,12 @@ fn other() -> Vec<Scenario> {
 }
 
 pub(super) fn all() -> Vec<Scenario> {
-    [no_listener().and(&[Udp, Ipv6, Behind]), no_endpoints().core().and(&[Udp, Ipv6]), endpoints(), listeners(), other()].concat()
+    [
+        no_listener().and(&[Udp, Ipv6, Behind]),
+        no_endpoints().core().and(&[Udp, Ipv6]),
+        endpoints(),
+        listeners(),
+        other(),
+    ]
+    .concat()
 }

@@ -48,19 +48,36 @@ pub(super) fn all() -> Vec<Scenario> {
             .third_node()
             .step(|stage| retunnel(stage, B, |_, vni| (8472, vni)))
             .flow(from(CLIENT).dropped("tunnel", B).summary_says("4789").says("8472").fix_says(B)),
-        Scenario::new("stale-tunnel-mac", "the peer's tunnel has a new MAC, and the client's node the old one")
-            .run(A, "bridge fdb add 66:00:00:00:00:01 dev <tunnel> dst <node-b> self permanent")
-            .run(A, "ip neighbour replace <node-b.tunnel> lladdr 66:00:00:00:00:01 dev <tunnel> nud permanent")
-            .flow(from(CLIENT).dropped("tunnel", B).says("<node-b.mac>").mended_on(A)),
-        wrong_peer("wrong-peer", "the FDB sends the packet to a third node", "<node-c>").flow(astray().mended_on(A)),
-        wrong_peer("virtual-ip-moved", "the peer's endpoint is an address that a third node now has", "192.168.9.9")
-            .run(C, "ip address add 192.168.9.9/32 dev <node-c.nic>")
-            .run(FABRIC, "ip route add 192.168.9.9 via <node-c>")
-            .flow(astray().says("192.168.9.9")),
-        wrong_peer("virtual-ip-in-place", "the peer's endpoint is a second address of its own", "192.168.9.9")
-            .run(B, "ip address add 192.168.9.9/32 dev <node-b.nic>")
-            .run(FABRIC, "ip route add 192.168.9.9 via <node-b>")
-            .flow(from(CLIENT).delivered(B)),
+        Scenario::new(
+            "stale-tunnel-mac",
+            "the peer's tunnel has a new MAC, and the client's node the old one",
+        )
+        .run(A, "bridge fdb add 66:00:00:00:00:01 dev <tunnel> dst <node-b> self permanent")
+        .run(A, "ip neighbour replace <node-b.tunnel> lladdr 66:00:00:00:00:01 dev <tunnel> nud permanent")
+        .flow(from(CLIENT).dropped("tunnel", B).says("<node-b.mac>").mended_on(A)),
+        Scenario::new("new-tunnel-mac", "the server's tunnel has a new MAC, and no other node was told")
+            .third_node()
+            .run(B, "ip link set <tunnel> address 66:00:00:00:00:01")
+            .run(B, "ip neighbour replace <node-a.tunnel> lladdr <node-a.mac> dev <tunnel> nud permanent")
+            .flow(from(CLIENT).dropped("tunnel", B).says("<node-b.mac>").fix_says(B)),
+        wrong_peer("wrong-peer", "the FDB sends the packet to a third node", "<node-c>")
+            .flow(astray().mended_on(A)),
+        wrong_peer(
+            "virtual-ip-moved",
+            "the peer's endpoint is an address that a third node now has",
+            "192.168.9.9",
+        )
+        .run(C, "ip address add 192.168.9.9/32 dev <node-c.nic>")
+        .run(FABRIC, "ip route add 192.168.9.9 via <node-c>")
+        .flow(astray().says("192.168.9.9")),
+        wrong_peer(
+            "virtual-ip-in-place",
+            "the peer's endpoint is a second address of its own",
+            "192.168.9.9",
+        )
+        .run(B, "ip address add 192.168.9.9/32 dev <node-b.nic>")
+        .run(FABRIC, "ip route add 192.168.9.9 via <node-b>")
+        .flow(from(CLIENT).delivered(B)),
     ];
     [no_fdb_entry().core().and(&[Ipv6, Service]), wrong_vni().core().and(&[Udp]), others].concat()
 }

@@ -57,24 +57,34 @@ fn small_then_large(flow: Flow) -> Flow {
 fn mtu() -> Vec<Scenario> {
     let unsegmented = |name, about| Scenario::new(name, about).run(CLIENT, NO_OFFLOAD).run(WEB, NO_OFFLOAD);
     let black_hole = |name, about, node: &str| {
-        unsegmented(name, about).run(FABRIC, format!("<iptables> -A FORWARD -d <{node}> -m length --length 1301: -j DROP"))
+        unsegmented(name, about)
+            .run(FABRIC, format!("<iptables> -A FORWARD -d <{node}> -m length --length 1301: -j DROP"))
     };
     // The 1000 bytes that passed: as payload, as a packet and in the tunnel, over IPv4 and IPv6.
-    let too_large =
-        |node| small_then_large(from(CLIENT)).lost("mtu", node).seeing(Seen::Silence).says("1000|1052|1102|1072|1142");
+    let too_large = |node| {
+        small_then_large(from(CLIENT))
+            .lost("mtu", node)
+            .seeing(Seen::Silence)
+            .says("1000|1052|1102|1072|1142")
+    };
     let narrow = |name, about| {
         Scenario::new(name, about)
             .run(FABRIC, "ip link set <node-b.port> mtu 1300")
             .run(B, "ip link set <node-b.nic> mtu 1300")
     };
     let others = vec![
-        black_hole("mtu-black-hole-for-replies", "large packets pass one way only", A).flow(too_large(B).on_reply()),
-        black_hole("mtu-not-reached", "the same network, and only small packets", B).flow(from(CLIENT).delivered(B)),
-        narrow("mtu-discovered", "a router says that the packet is too large, and the client sends smaller ones")
-            .run(B, "ip route replace default via <node-b.gateway> advmss 1460")
-            .run(A, "ip link set <node-a.nic> gso_max_segs 1")
-            .serve(B, Serve::Tcp, 10250)
-            .flow(small_then_large(from(A).to(B, 10250)).delivered(B)),
+        black_hole("mtu-black-hole-for-replies", "large packets pass one way only", A)
+            .flow(too_large(B).on_reply()),
+        black_hole("mtu-not-reached", "the same network, and only small packets", B)
+            .flow(from(CLIENT).delivered(B)),
+        narrow(
+            "mtu-discovered",
+            "a router says that the packet is too large, and the client sends smaller ones",
+        )
+        .run(B, "ip route replace default via <node-b.gateway> advmss 1460")
+        .run(A, "ip link set <node-a.nic> gso_max_segs 1")
+        .serve(B, Serve::Tcp, 10250)
+        .flow(small_then_large(from(A).to(B, 10250)).delivered(B)),
         narrow("tunnel-packet-fragmented", "a router splits the tunnel's packet, and the far node joins it")
             .run(CLIENT, NO_OFFLOAD)
             .run(WEB, NO_OFFLOAD)
@@ -83,7 +93,8 @@ fn mtu() -> Vec<Scenario> {
             .over_udp()
             .flow(from(CLIENT).client(|to| Client::udp(to).payload([7; 4000])).delivered(B)),
     ];
-    let request = black_hole("mtu-black-hole", "handshakes pass, and large packets vanish", B).flow(too_large(A));
+    let request =
+        black_hole("mtu-black-hole", "handshakes pass, and large packets vanish", B).flow(too_large(A));
     [request.core().and(&[Ipv6]), others].concat()
 }
 
@@ -92,21 +103,29 @@ fn checksums() -> Vec<Scenario> {
     let spoilt = |name, about, rule: &str| {
         Scenario::new(name, about)
             .run(FABRIC, "ethtool -K <node-b.port> tx off")
-            .run(FABRIC, "nft 'add table inet nic; add chain inet nic spoil { type filter hook forward priority 0; }'")
+            .run(
+                FABRIC,
+                "nft 'add table inet nic; add chain inet nic spoil { type filter hook forward priority 0; }'",
+            )
             .run(FABRIC, format!("nft add rule inet nic spoil oifname <node-b.port> {rule}"))
             .unmendable()
     };
-    let outer = spoilt("bad-tunnel-checksum", "the outer UDP checksum is wrong", "udp dport 4789 udp checksum set 1")
-        .behind_service()
-        .flow(from(A).dropped("checksum", B).says("offload*").says(A));
+    let outer =
+        spoilt("bad-tunnel-checksum", "the outer UDP checksum is wrong", "udp dport 4789 udp checksum set 1")
+            .behind_service()
+            .flow(from(A).dropped("checksum", B).says("offload*").says(A));
     vec![
         outer.also("ipv6").over_ipv6(),
         outer,
         spoilt("bad-tcp-checksum", "a segment's own checksum is wrong", "tcp dport 10250 tcp checksum set 1")
             .serve(B, Serve::Tcp, 10250)
             .flow(from(A).to(B, 10250).dropped("checksum", B)),
-        spoilt("no-tunnel-checksum", "the outer checksum is left out, as VXLAN allows", "udp dport 4789 udp checksum set 0")
-            .flow(from(A).delivered(B)),
+        spoilt(
+            "no-tunnel-checksum",
+            "the outer checksum is left out, as VXLAN allows",
+            "udp dport 4789 udp checksum set 0",
+        )
+        .flow(from(A).delivered(B)),
     ]
 }
 

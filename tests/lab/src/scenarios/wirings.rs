@@ -40,7 +40,9 @@ fn bond(cluster: &Cluster, node: &Node, netns: &Netns, fabric: &Netns) -> Result
 }
 
 fn vlan(cluster: &Cluster, node: &Node, netns: &Netns, fabric: &Netns) -> Result<()> {
-    stacked((cluster, node), (netns, fabric), |upper, lower| format!("link add link {lower} name {upper} type vlan id 42\n"))
+    stacked((cluster, node), (netns, fabric), |upper, lower| {
+        format!("link add link {lower} name {upper} type vlan id 42\n")
+    })
 }
 
 fn bridged(cluster: &Cluster, node: &Node, netns: &Netns, fabric: &Netns) -> Result<()> {
@@ -66,13 +68,24 @@ pub(super) fn all() -> Vec<Scenario> {
         .warm_up(from(CLIENT))
         .run(FABRIC, "ip link set <node-b.port> nomaster")
         .flow(from(CLIENT).lost("underlay", A).summary_says(B));
-    let second_nic = Scenario::new("second-nic", "the tunnel's packets come by one NIC, and go back by another")
-        .step(routing::second_nic)
-        .run(A, format!("bridge fdb replace <node-b.mac> dev <tunnel> dst {} self permanent", routing::SECOND_ADDRESS))
-        .flow(from(CLIENT).delivered(B).via(&[A, B]));
+    let second_nic =
+        Scenario::new("second-nic", "the tunnel's packets come by one NIC, and go back by another")
+            .step(routing::second_nic)
+            .run(
+                A,
+                format!(
+                    "bridge fdb replace <node-b.mac> dev <tunnel> dst {} self permanent",
+                    routing::SECOND_ADDRESS
+                ),
+            )
+            .flow(from(CLIENT).delivered(B).via(&[A, B]));
     [
         on("canal", Wiring::CANAL, [sound(), eaten(), tunnel::no_fdb_entry()]),
-        on("flannel", Wiring::FLANNEL, [sound().core(), on_one_bridge, server::no_listener(), routing::forwarding_off()]),
+        on(
+            "flannel",
+            Wiring::FLANNEL,
+            [sound().core(), on_one_bridge, server::no_listener(), routing::forwarding_off()],
+        ),
         on("flannel", Wiring::FLANNEL, [firewall::reply_dropped().over_ipv6()]),
         on("direct", Wiring::DIRECT, [sound(), policy::ingress_denied(), switch_eats]),
         on("unusual-tunnel", UNUSUAL, [sound(), eaten()]),

@@ -8,6 +8,7 @@ use crate::path::{Body, Direction, Fate, TcpFlags};
 use crate::recording::Proto;
 
 const LIBERAL: &str = "net.netfilter.nf_conntrack_tcp_be_liberal";
+const LOOSE: &str = "net.netfilter.nf_conntrack_tcp_loose";
 
 pub fn find(case: &Case<'_>) -> Option<Finding> {
     let (dialled, seen) = (case.flow.tuple(), case.last.packet.tuple);
@@ -60,7 +61,13 @@ pub fn mend_drop(case: &Case<'_>, finding: Finding) -> Finding {
             .because(format!("{} recorded no packet of the other direction.", case.node.name))
             .advising("Route both directions through the same node, or exempt this traffic from connection tracking.");
     }
+    let strict = case.full_states().any(|state| state.sysctl(LOOSE) == Some(0));
     match case.last.packet.body {
+        Body::Tcp { flags, .. } if !flags.has(TcpFlags::SYN) && strict => finding
+            .because(format!(
+                "{LOOSE} is 0, so conntrack does not pick up a connection that it has forgotten."
+            ))
+            .mended_here(case, ["sysctl", "-w", &format!("{LOOSE}=1"), &format!("{LIBERAL}=1")]),
         Body::Tcp { flags, .. } if !flags.has(TcpFlags::SYN) => {
             finding.mended_here(case, ["sysctl", "-w", &format!("{LIBERAL}=1")])
         }

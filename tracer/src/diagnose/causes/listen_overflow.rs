@@ -6,6 +6,7 @@ use crate::diagnose::case::Case;
 use crate::diagnose::finding::Finding;
 use crate::diagnose::{Cause, Evidence};
 use crate::path::{Direction, Fate};
+use crate::prose;
 use crate::recording::Proto;
 
 pub fn find(case: &Case<'_>) -> Option<Finding> {
@@ -26,11 +27,9 @@ pub fn find(case: &Case<'_>) -> Option<Finding> {
     }
     let evidence =
         if named || (overflowing.is_some() && rise > 0) { Evidence::Observed } else { Evidence::Inferred };
-    let queue = listener.filter(|listener| listener.queued > 0).map(|listener| match listener.backlog {
-        Some(backlog) => {
-            format!("{} connections wait to be accepted, and the backlog is {backlog}.", listener.queued)
-        }
-        None => format!("{} connections wait to be accepted.", listener.queued),
+    let queue = listener.filter(|listener| listener.queued > 0).map(|listener| {
+        let backlog = listener.backlog.map_or_else(String::new, |it| format!(", with a backlog of {it}"));
+        format!("The queue holds {}{backlog}.", prose::counted(listener.queued.into(), "connection"))
     });
     Some(
         Finding::new(Cause::ListenOverflow, evidence, format!("the accept queue of {} is full", tuple.destination()))

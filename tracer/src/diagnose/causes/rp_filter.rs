@@ -3,7 +3,7 @@
 use crate::diagnose::case::Case;
 use crate::diagnose::finding::Finding;
 use crate::diagnose::{Cause, words};
-use crate::recording::{Link, Route, RouteQuery, Routed, Snapshot, device_sysctl};
+use crate::recording::{Link, Route, RouteKind, RouteQuery, Routed, Snapshot, device_sysctl};
 
 pub fn find(case: &Case<'_>) -> Option<Finding> {
     let functions = ["ip_rcv_finish", "ip_rcv", "ip_sublist_rcv", "ip_list_rcv", "br_nf_pre_routing_finish"];
@@ -41,15 +41,27 @@ pub fn find(case: &Case<'_>) -> Option<Finding> {
                 .advising(format!("Give {} a route to {source} by {device}.", case.node.name)),
         );
     };
-    let finding = finding
-        .because(format!(
-            "The packet came in by {device}, but the way back to {source} is {}.",
-            words::route(state, route)
-        ))
-        .because("Loosening rp_filter would let the packet in, and the reply would still take that route.");
-    Some(match route.destination.prefix_len() > 0 && by_input(without(state, route).route(&back)) {
-        true => finding.mended_here(case, words::route_deletion(state, route)),
-        false => finding.advising(format!(
+    let finding = finding.because(format!(
+        "The packet came in by {device}, but the way back to {source} is {}.",
+        words::route(state, route)
+    ));
+    let futile = "Loosening rp_filter would let the packet in, and the reply would still take that route.";
+    let is_stray = route.destination.prefix_len() > 0 && by_input(without(state, route).route(&back));
+    // A pod's address is reached only by its own tunnel or veth, while a second NIC leads back as well as the first.
+    let is_nic = |link: &Link| link.tunnel.is_none() && !link.leads_to_pods(state);
+    let other_nic = route.kind == RouteKind::Unicast
+        && is_nic(input)
+        && route.next_hops.iter().all(|hop| state.link(hop.device).is_some_and(is_nic));
+    Some(match () {
+        () if is_stray => finding.because(futile).mended_here(case, words::route_deletion(state, route)),
+        () if other_nic => finding
+            .because(format!(
+                "The fix lets the reply leave by that route. If the network there refuses {}'s packets, as clouds \
+                 do, route {source} by {device} instead.",
+                tuple.dst
+            ))
+            .mended_here(case, ["sysctl", "-w", &format!("{}=2", device_sysctl(false, device, "rp_filter"))]),
+        () => finding.because(futile).advising(format!(
             "Route {source} by {device} on {}, or have the sender use the other path.",
             case.node.name
         )),

@@ -265,9 +265,33 @@ fn wrong_mac(case: &Case<'_>) -> Option<Finding> {
     };
     let sender = entrance.at.name();
     let routed = case.states().any(|state| matches!(state.route(&case.route_query()), Routed::By(_)));
-    (stale != actual && routed).then(|| {
-        Finding::new(Cause::Tunnel, evidence, format!("{sender} addresses {name}'s tunnel as {stale}, and {} has {actual}", far.name))
-            .because("The device got a new MAC, as when it is made anew or systemd-udevd renames it, and the other nodes were not told.")
-            .mended_by(name, ["ip", "link", "set", "dev", &far.name, "address", stale])
-    })
+    if stale == actual || !routed {
+        return None;
+    }
+    let what = format!("{sender} addresses {name}'s tunnel as {stale}, and {} has {actual}", far.name);
+    let finding = Finding::new(Cause::Tunnel, evidence, what)
+        .because("A tunnel device gets a new MAC when it is made anew, or when systemd-udevd sets one.");
+    let (next_hop, peer) = (entrance.next_hop?, case.crossing.as_ref()?.peer?);
+    let others = case.scene.all(case.moment()).filter(|at| at.name() != name && at.name() != sender);
+    let states = others.filter_map(|at| at.node.full_before(at.node.netns, at.time));
+    let known: Vec<&str> = states
+        .flat_map(|state| &state.neighbours)
+        .filter(|it| it.address == next_hop)
+        .filter_map(|it| it.mac.as_deref())
+        .collect();
+    if known.contains(&stale) && !known.contains(&actual) {
+        let finding = finding
+            .because(format!("The other recorded nodes have {stale} too, so {name} is the one to mend."));
+        return Some(finding.advising(format!(
+            "Restart the network plugin's pod on {name}, so that it tells all nodes its MAC."
+        )));
+    }
+    // Changing the far device's MAC instead would flush its own neighbours.
+    let (device, next_hop, peer) = (&entrance.device.name, next_hop.to_string(), peer.to_string());
+    Some(
+        finding
+            .because(format!("The network plugin owns {sender}'s entries: restart its pod on {name}, so that it tells all nodes."))
+            .mended_by(sender, ["bridge", "fdb", "replace", actual, "dev", device, "dst", &peer, "self", "permanent"])
+            .and_then(["ip", "neighbour", "replace", &next_hop, "lladdr", actual, "dev", device, "nud", "permanent"]),
+    )
 }

@@ -71,9 +71,7 @@ pub fn find(case: &Case<'_>) -> Option<Finding> {
         "Allow {traffic} from {from} to {to} in the security groups, hypervisors and switches between the nodes."
     );
     Some(match offload_suspects(case).filter(|_| crossing.step.packet.tunnel.is_some()) {
-        Some((sentence, otherwise)) => {
-            finding.because(sentence).advising(format!("{advice} If it is allowed: {otherwise}"))
-        }
+        Some((sentence, otherwise)) => finding.because(sentence).advising(format!("{advice} {otherwise}")),
         None => finding.advising(advice),
     })
 }
@@ -82,12 +80,8 @@ pub fn find(case: &Case<'_>) -> Option<Finding> {
 pub fn offload_suspects(case: &Case<'_>) -> Option<(String, String)> {
     let (crossing, sender) = (case.crossing.as_ref()?, case.sender()?);
     let nic = crossing.device?;
-    let on = |link: &Link, prefixes: &[&str]| -> Vec<String> {
-        link.offloads
-            .iter()
-            .filter(|name| prefixes.iter().any(|prefix| name.starts_with(prefix)))
-            .cloned()
-            .collect()
+    let on = |link: &Link, prefix: &str| -> Vec<String> {
+        link.offloads.iter().filter(|name| name.starts_with(prefix)).cloned().collect()
     };
     // Light snapshots leave the offloads out.
     let full = sender
@@ -98,9 +92,14 @@ pub fn offload_suspects(case: &Case<'_>) -> Option<(String, String)> {
         case.trail.steps().filter(|step| step.node == sender.id && step.event.kind == EventKind::Transmit);
     let tunnel = tunnel.filter_map(|step| full.link(step.event.device?)).find(|link| link.tunnel.is_some());
     let nic = full.link(nic.index)?;
+    let on_nic = match crossing.step.packet.tunnel {
+        Some(tunnel) if tunnel.vni.is_some() => "tx-udp_tnl",
+        Some(_) => "tx-ipxip",
+        None => "tx-checksum-ip",
+    };
     let suspects = [
-        (nic, on(nic, if tunnel.is_some() { &["tx-udp_tnl", "tx-ipxip"] } else { &["tx-checksum"] })),
-        (tunnel.unwrap_or(nic), tunnel.map_or_else(Vec::new, |link| on(link, &["tx-checksum-ip"]))),
+        (nic, on(nic, on_nic)),
+        (tunnel.unwrap_or(nic), tunnel.map_or_else(Vec::new, |link| on(link, "tx-checksum-ip"))),
     ];
     let suspects: Vec<_> = suspects.into_iter().filter(|(_, names)| !names.is_empty()).collect();
     let listed: Vec<_> =
@@ -120,7 +119,7 @@ pub fn offload_suspects(case: &Case<'_>) -> Option<(String, String)> {
                 sender.name(),
                 listed.join("; ")
             ),
-            format!("On {}, try {}.", sender.name(), commands.join(", then ")),
+            format!("To rule the offload out, run on {}: {}.", sender.name(), commands.join(", then ")),
         )
     })
 }

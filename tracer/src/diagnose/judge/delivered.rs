@@ -25,7 +25,12 @@ pub fn verdict(
         .and_then(|trail| destination_node(scene, flow, trail))
         .or_else(|| origin(reply.as_ref()?));
     let client = request.as_ref().and_then(origin);
-    let remote = client.as_ref().zip(server.as_ref()).filter(|(client, server)| client != server);
+    // Between pods another node is the rule. A node that means to probe itself needs to be told.
+    let between_hosts = request.as_ref().is_some_and(|trail| {
+        [trail.first(), trail.last()].iter().all(|step| step.event.netns == flow.node(step.node).netns)
+    });
+    let remote =
+        client.as_ref().zip(server.as_ref()).filter(|(client, server)| between_hosts && client != server);
     let end = match (&server, remote, reply) {
         (_, Some((client, server)), Some(_)) => {
             format!(" from {client}, and answered by another node, {server}")

@@ -54,10 +54,13 @@ fn summary(case: &Case<'_>, finding: &Finding, verb: &str, node: &str) -> String
     let meant_for = destination_node(case.scene, case.flow, case.trail)
         .filter(|name| name != node && direction == case.direction);
     let meant_for = meant_for.map_or_else(String::new, |name| format!(", on its way to {name},"));
-    let wrapped =
-        case.last.packet.tunnel.map_or_else(String::new, |tunnel| {
-            format!(" inside its tunnel packet ({})", words::tunnel(&tunnel))
-        });
+    let wrapped = case.last.packet.tunnel.map_or_else(String::new, |tunnel| {
+        let port = tunnel.vni.map(|_| format!("UDP {}", tunnel.outer.dport));
+        match port.is_some_and(|port| finding.what.contains(&port)) {
+            true => String::new(),
+            false => format!(" inside its tunnel packet ({})", words::tunnel(&tunnel)),
+        }
+    });
     let pod = if case.in_pod() && node == case.node.name && finding.rules.culprit.is_none() {
         " in a pod"
     } else {
@@ -73,7 +76,8 @@ fn summary(case: &Case<'_>, finding: &Finding, verb: &str, node: &str) -> String
 fn dropped(case: &Case<'_>, finding: Finding) -> Verdict {
     let node = finding.node.clone().unwrap_or_else(|| case.node.name.clone());
     let outcome = finding.outcome.filter(|outcome| outcome.is_failure()).unwrap_or(Outcome::Dropped);
-    let summary = summary(case, &finding, "dropped", &node);
+    let summary =
+        summary(case, &finding, if outcome == Outcome::Refused { "refused" } else { "dropped" }, &node);
     let untold = case
         .refusal
         .filter(|_| outcome == Outcome::Dropped && case.is_answered_here())

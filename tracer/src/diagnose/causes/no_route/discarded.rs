@@ -1,0 +1,126 @@
+//! A route that discards the packet, or none at all, in the namespace where its trail ends.
+
+use ipnet::IpNet;
+
+use super::missing::missing_route;
+use crate::diagnose::case::Case;
+use crate::diagnose::causes::rp_filter::without;
+use crate::diagnose::causes::tunnel::peer_by;
+use crate::diagnose::finding::Finding;
+use crate::diagnose::scene::Located;
+use crate::diagnose::{Cause, Evidence, words};
+use crate::path::{Fate, Place};
+use crate::recording::{RouteKind, RouteQuery, Routed, Snapshot};
+
+pub fn discarded(case: &Case<'_>) -> Option<Finding> {
+    let reasons = ["IP_INNOROUTES", "IP_OUTNOROUTES", "IP_INADDRERRORS", "IP_INVALID_DEST"];
+    let functions =
+        ["ip_error", "ip6_pkt_", "dst_discard", "ip_rcv_finish", "ip_rt_bug", "vxlan_xmit", "ip_tunnel_xmit"];
+    let evidence = case.dropped_by(&reasons, &functions)?;
+    let mut query = case.route_query();
+    // A tunnel drops the inner packet when it has no route to its peer.
+    if case.entered().is_none()
+        && let Some(state) = case.states().next()
+        && let Some(hop) = state.route(&query).next_hops().first()
+    {
+        let peer = peer_by(state, case.full_states(), hop.device, hop.gateway.unwrap_or(query.dst))?;
+        query = RouteQuery::to(peer);
+    }
+    let dst = query.dst;
+    let (state, routed) =
+        case.states().map(|state| (state, state.route(&query))).find(|(state, routed)| {
+            *routed != Routed::Unsure && routed.next_hops().is_empty() && !state.is_local(dst)
+        })?;
+    let finding = |what: String| Finding::new(Cause::NoRoute, evidence, what);
+    let here = Located { id: case.last.node, node: case.node, time: case.last.event.time };
+    Some(match routed {
+        Routed::By(route) => {
+            let discards = words::route(state, route);
+            let otherwise = without(state, route);
+            let usable = match otherwise.route(&query) {
+                Routed::By(next) if next.kind == RouteKind::Unicast => {
+                    next.destination.prefix_len() > 0
+                        || case.owner(dst).is_none_or(|(_, place)| place == Place::Host)
+                }
+                _ => false,
+            };
+            let veth = case
+                .node
+                .netns_of(dst)
+                .and_then(|netns| case.node.at(netns, here.time)?.host_device)
+                .and_then(|veth| state.link(veth));
+            let own_block = route.destination.prefix_len() < route.destination.max_prefix_len()
+                && case.node.place(dst, here.time).is_some();
+            match veth {
+                Some(veth) if own_block && veth.up => {
+                    finding(format!("the pod at {dst} has no route, so {discards} takes its traffic"))
+                        .mended_here(
+                            case,
+                            ["ip", "route", "replace", &IpNet::from(dst).to_string(), "dev", &veth.name],
+                        )
+                }
+                _ if own_block && case.node.place(dst, here.time) != Some(Place::Pod)
+                    || own_block && !usable =>
+                {
+                    finding(format!("no pod there has a route for {dst}, so {discards} takes its traffic"))
+                        .because(format!(
+                            "{} is this node's pod range. The pod is gone, or its device is down.",
+                            route.destination
+                        ))
+                        .advising(format!(
+                            "Find who still uses {dst}: a stale endpoint, DNS cache or configuration."
+                        ))
+                }
+                _ if usable => finding(format!("the route {discards} discards it"))
+                    .mended_here(case, words::route_deletion(state, route)),
+                _ => finding(format!("the route {discards} discards it"))
+                    .advising(format!("Replace it with a route to {}.", case.label(dst))),
+            }
+        }
+        Routed::Denied(rule) => finding(format!("routing rule {} discards it", rule.priority))
+            .advising(format!("See `ip rule list pref {}`, and who added that rule.", rule.priority)),
+        _ => missing_route(case, finding(format!("there is no route to {dst}")), &here, state, dst),
+    })
+}
+
+/// The kernel makes no reply that it can't route, and raises no event either.
+pub fn no_way_back(case: &Case<'_>) -> Option<Finding> {
+    let tuple = case.last.packet.tuple;
+    let back = RouteQuery { src: Some(tuple.dst), ..RouteQuery::to(tuple.src) };
+    let unroutable = |state: &&Snapshot| {
+        let routed = state.route(&back);
+        routed != Routed::Unsure
+            && routed.next_hops().is_empty()
+            && !state.is_local(tuple.src)
+            && !state.routes.is_empty()
+    };
+    let state = case
+        .states()
+        .find(unroutable)
+        .filter(|_| case.trail.fate == Fate::Arrived && case.entered().is_some())?;
+    let here = Located { id: case.last.node, node: case.node, time: case.last.event.time };
+    let finding = |what: String| Finding {
+        direction: Some(case.direction.opposite()),
+        ..Finding::new(Cause::NoRoute, Evidence::Inferred, what).dropped()
+    };
+    Some(match state.route(&back) {
+        Routed::By(route) => {
+            let finding = finding(format!(
+                "the route {} discards what is sent to {}",
+                words::route(state, route),
+                tuple.src
+            ));
+            match without(state, route).route(&back).next_hops().is_empty() {
+                true => finding.advising(format!("Replace it with a route to {}.", tuple.src)),
+                false => finding.mended_here(case, words::route_deletion(state, route)),
+            }
+        }
+        _ => missing_route(
+            case,
+            finding(format!("there is no route back to {}", tuple.src)),
+            &here,
+            state,
+            tuple.src,
+        ),
+    })
+}
