@@ -16,6 +16,8 @@ pub struct Finding {
     pub what: String,
     pub why: Vec<String>,
     pub fix: Option<Fix>,
+    /// What the fix does not do, such as outlast a reboot.
+    pub fix_note: Option<String>,
     pub node: Option<String>,
     pub outcome: Option<Outcome>,
     pub direction: Option<Direction>,
@@ -50,6 +52,7 @@ impl Finding {
             what,
             why: Vec::new(),
             fix: None,
+            fix_note: None,
             node: None,
             outcome: None,
             direction: None,

@@ -22,6 +22,9 @@ pub struct Verdict {
     pub evidence: Evidence,
     /// One sentence that stands alone: what happened, and where.
     pub summary: String,
+    /// The end of `summary`, from its cause on, for a headline that has said the rest.
+    #[serde(skip)]
+    pub clause: Option<String>,
     /// The reasoning and the evidence, a sentence or two each.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub why: Vec<String>,
@@ -31,6 +34,9 @@ pub struct Verdict {
     /// The node to run `fix` on, which often is not the node that dropped the packet.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fix_node: Option<String>,
+    /// What the fix does not do, such as outlast a reboot.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fix_note: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kernel: Option<KernelWords>,
     /// The rule or chain policy that discarded the packet.

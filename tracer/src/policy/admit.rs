@@ -62,10 +62,10 @@ impl Admit {
             return Self::Impossible(format!("Allow {} in one of those Calico policies.", service_of(seen)));
         }
         let Some(denied) = denied else {
-            return Self::NeedsObjects("the pod whose policies dropped it".to_owned());
+            return Self::NeedsObjects("the cluster's pods and policies".to_owned());
         };
         if scene.objects.policies().next().is_none() {
-            return Self::NeedsObjects("the NetworkPolicies".to_owned());
+            return Self::NeedsObjects("the cluster's policies".to_owned());
         }
         if !denied.is_denied() {
             return Self::Impossible(format!(

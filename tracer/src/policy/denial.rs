@@ -27,7 +27,6 @@ pub fn account(scene: &Scene<'_>, side: Side, programmed: &[Policy]) -> Account 
     let denial = Denial { scene, side, programmed, admission, isolating };
 
     let policies = denial.policy_names();
-    let pod = scene.pod_name(side.own_address(seen));
     let subject = match policies.len() {
         0 => "NetworkPolicy".to_owned(),
         1 => format!("the NetworkPolicy {}", list(&policies, 1)),
@@ -35,12 +34,12 @@ pub fn account(scene: &Scene<'_>, side: Side, programmed: &[Policy]) -> Account 
     };
     let admit = (!scene.is_reply).then(|| Admit::new(scene, admission, programmed));
     let mut why = denial.policies();
-    why.extend(
-        [denial.remote(), denial.translation(), denial.own_node(), denial.cis()].into_iter().flatten(),
-    );
+    let circumstances =
+        [denial.remote(), denial.tunnel(), denial.translation(), denial.own_node(), denial.cis()];
+    why.extend(circumstances.into_iter().flatten());
     let fix = Some(Fix::Advice(denial.advice(admit.as_ref())));
-    let summary = format!("by {subject}, on {side} of {pod}");
-    Account { cause: Cause::NetworkPolicy, summary, policies, why, fix, admit }
+    let summary = format!("by {subject}, on {side}");
+    Account { policies, why, fix, admit, ..Account::new(Cause::NetworkPolicy, summary) }
 }
 
 /// k3s and kube-router enforce NetworkPolicy in a chain for each pod, whose names are all hashes.
@@ -61,6 +60,11 @@ struct Denial<'a> {
 }
 
 impl Denial<'_> {
+    /// The pod whose policies these are, by its part in the flow.
+    fn pod(&self) -> &'static str {
+        if (self.side == Side::Ingress) != self.scene.is_reply { "the target" } else { "the client" }
+    }
+
     /// The node's rules dropped the packet, so their list counts. The objects stand in for what it can't name.
     fn policy_names(&self) -> Vec<String> {
         let named: Vec<_> = self.programmed.iter().filter_map(Policy::name).collect();
@@ -73,7 +77,7 @@ impl Denial<'_> {
 
     fn policies(&self) -> Vec<String> {
         let mut why = Vec::new();
-        let side = self.side;
+        let (side, pod) = (self.side, self.pod());
         if self.scene.is_reply {
             why.push("Policy lets replies through, but conntrack on this node did not see the request, and took the reply for a new connection.".to_owned());
         }
@@ -86,7 +90,7 @@ impl Denial<'_> {
                     (0, count) => format!("{count} policies select"),
                     _ => format!("{} select", list(&names, MOST_EXPLAINED)),
                 };
-                why.push(format!("{subject} this pod, and no {side} rule admits this flow."));
+                why.push(format!("{subject} {pod}, and no {side} rule admits this flow."));
                 why.extend(self.admission.map(|_| {
                     "The objects have no NetworkPolicy at all: they were saved without, or the node's rules are stale."
                         .to_owned()
@@ -111,7 +115,7 @@ impl Denial<'_> {
             Some((policy, number)) => {
                 format!("{} rule {number} of {} admits this flow", self.side, policy.name)
             }
-            None => format!("no NetworkPolicy selects this pod for {}", self.side),
+            None => format!("no NetworkPolicy selects {} for {}", self.pod(), self.side),
         };
         format!(
             "By the objects, {by_objects}. So the node's rules are stale, or come from Calico's own policy kinds, \
@@ -125,7 +129,7 @@ impl Denial<'_> {
             self.programmed.iter().filter(|it| matches!(it, Policy::Kubernetes(name) if !is_known(name)));
         let names: Vec<_> = strangers.filter_map(Policy::name).collect();
         (!names.is_empty()).then(|| {
-            format!("The node's rules apply {} to this pod, and the objects do not.", list(&names, 3))
+            format!("The node's rules apply {} to {}, and the objects do not.", list(&names, 3), self.pod())
         })
     }
 
@@ -141,20 +145,20 @@ impl Denial<'_> {
     }
 
     fn policy(&self, admission: Admission<'_>, policy: &NetworkPolicy) -> Vec<String> {
-        let (name, side) = (&policy.name, self.side);
+        let (name, side, pod) = (&policy.name, self.side, self.pod());
         let admits = |rule| {
             let only = if side == Side::Egress { "only egress to" } else { "only" };
             format!("admits {only} {}; {}", describe(rule), self.misses(admission, rule))
         };
         match policy.rules(side) {
-            [] => vec![format!("{name} selects this pod and has no {side} rule, so it admits nothing.")],
-            [rule] => vec![format!("{name} selects this pod and {}.", admits(rule))],
+            [] => vec![format!("{name} selects {pod} and has no {side} rule, so it admits nothing.")],
+            [rule] => vec![format!("{name} selects {pod} and {}.", admits(rule))],
             rules => {
                 let count = counted(rules.len() as u64, &format!("{side} rule"));
                 let each = rules.iter().zip(1..).take(MOST_EXPLAINED);
                 let each =
                     each.map(|(rule, number)| format!("Rule {number} of {} {}.", name.name, admits(rule)));
-                [format!("{name} selects this pod, and none of its {count} matches.")]
+                [format!("{name} selects {pod}, and none of its {count} matches.")]
                     .into_iter()
                     .chain(each)
                     .collect()
@@ -175,7 +179,7 @@ impl Denial<'_> {
 
     fn miss(&self, admission: Admission<'_>, miss: &Miss<'_>) -> String {
         let (address, service) = (admission.remote(), service_of(admission.tuple));
-        let remote = if self.side == Side::Ingress { "the client" } else { "the target" };
+        let remote = if self.pod() == "the target" { "the client" } else { "the target" };
         match miss {
             Miss::Port => format!("this is {service}"),
             Miss::NamedPort(name, Some(number)) => format!("{name} is port {number}, but this is {service}"),
@@ -188,7 +192,7 @@ impl Denial<'_> {
             Miss::OutsideBlock => format!("{address} is outside its ipBlocks"),
             Miss::Excepted(range) => format!("{address} is in the exception {range}"),
             Miss::NoPod => match self.scene.holder(address) {
-                Holder::Tunnel(_) | Holder::Node(_) => format!("{remote} is a node and not a pod"),
+                Holder::Tunnel(_) | Holder::Node(_) => format!("{remote} is a node, not a pod"),
                 Holder::SomePod | Holder::Unknown => {
                     format!("no pod in the objects has the address {address}")
                 }
@@ -227,18 +231,19 @@ impl Denial<'_> {
         };
         Some(match (scene.objects.pod_at(address), holder) {
             (_, Holder::Tunnel(node)) => {
-                let node = node.unwrap_or_else(|| "another node".to_owned());
-                let how = if original.is_some() {
-                    ""
-                } else {
-                    " That is how its host network appears to other nodes' pods."
-                };
-                format!("{saw}, {node}'s tunnel address.{how}")
+                format!("{saw}, {}'s tunnel address.", node.as_deref().unwrap_or("another node"))
             }
             (_, Holder::Node(node)) => format!("{saw}, an address of the node {node}."),
             (Some(pod), _) => format!("{saw}, the pod {}.", pod.name),
             (None, _) => format!("{saw}."),
         })
+    }
+
+    fn tunnel(&self) -> Option<String> {
+        let (scene, src) = (self.scene, self.scene.seen().src);
+        let is_own = scene.client.is_none_or(|client| client.src == src);
+        (self.side == Side::Ingress && is_own && matches!(scene.holder(src), Holder::Tunnel(_)))
+            .then(|| "A node reaches other nodes' pods from that address, not from its NIC's.".to_owned())
     }
 
     fn translation(&self) -> Option<String> {
@@ -276,15 +281,15 @@ impl Denial<'_> {
         let seen = self.scene.seen();
         let (service, pod) = (service_of(seen), self.scene.pod_name(self.side.own_address(seen)));
         let change = match self.side {
-            Side::Ingress => format!("Admit {service} to {pod} from this client"),
-            Side::Egress => format!("Admit egress from {pod} to {service} of this target"),
+            Side::Ingress => format!("Admit the client to {service} of {pod}"),
+            Side::Egress => format!("Let {pod} out to {service} of the target"),
         };
         match admit {
             None => "Make the request and the reply pass the same node, and exempt neither from conntrack."
                 .to_owned(),
             Some(Admit::Openings(_)) => format!("{change}. `-o fix` writes the NetworkPolicy."),
-            Some(Admit::NeedsObjects(_)) => {
-                format!("{change}. With the cluster's `--objects`, `-o fix` writes the NetworkPolicy.")
+            Some(Admit::NeedsObjects(lacking)) => {
+                format!("{change}. `-o fix` writes the NetworkPolicy once `--objects` has {lacking}.")
             }
             Some(Admit::Impossible(advice)) => advice.clone(),
         }

@@ -44,6 +44,8 @@ pub struct Account {
     pub policies: Vec<String>,
     pub why: Vec<String>,
     pub fix: Option<Fix>,
+    /// What the fix does not do.
+    pub fix_note: Option<String>,
     /// For a NetworkPolicy: what `-o fix` needs.
     pub admit: Option<Admit>,
 }
@@ -57,7 +59,15 @@ pub enum Fix {
 
 impl Account {
     pub(super) fn new(cause: Cause, summary: impl Into<String>) -> Self {
-        Self { cause, summary: summary.into(), policies: Vec::new(), why: Vec::new(), fix: None, admit: None }
+        Self {
+            cause,
+            summary: summary.into(),
+            policies: Vec::new(),
+            why: Vec::new(),
+            fix: None,
+            fix_note: None,
+            admit: None,
+        }
     }
 
     pub(super) fn because(mut self, why: impl Into<String>) -> Self {

@@ -140,7 +140,8 @@ fn fix(explanation: &Explanation, fix_command: Option<&str>, page: &mut Page<imp
     let Some(fix) = &explanation.fix else { return Ok(()) };
     if explanation.fix_is_command {
         page.field("Fix", Tone::Plain, "On the node, as root:")?;
-        return page.command("", fix);
+        page.command("", fix)?;
+        return explanation.fix_note.iter().try_for_each(|note| page.field("", Tone::Plain, note));
     }
     page.field("Fix", Tone::Plain, fix)?;
     fix_command.map_or(Ok(()), |command| page.command("", command))

@@ -185,6 +185,11 @@ impl Manifest<'_> {
                  `--fix-scope port` needs no address."
             ));
         }
+        if self.side == Side::Ingress && remotes().any(|remote| matches!(remote, Remote::Node(..))) {
+            remarks.push(
+                "A node's address also stands for all that it masquerades, such as NodePort traffic.".into(),
+            );
+        }
         let is_unlabelled = |remote: &&Remote| matches!(remote, Remote::Pods { pods, .. } if pods.is_empty());
         if self.pods.is_empty() || remotes().any(is_unlabelled) {
             remarks.push(

@@ -54,7 +54,7 @@ impl<W: Write> Page<W> {
         writeln!(self.out)
     }
 
-    /// One line, however long: a table's row, or a command that must survive being copied.
+    /// One line, however long.
     pub fn line(&mut self, spans: &[(Tone, &str)]) -> io::Result<()> {
         for &(tone, text) in spans {
             self.span(tone, &clean(text))?;
@@ -104,9 +104,29 @@ impl<W: Write> Page<W> {
         self.wrapped(&[(Tone::Strong, &field_label(label))], &[(tone, text)])
     }
 
-    /// Like [`field`](Self::field), but never wrapped.
-    pub fn command(&mut self, label: &str, command: &str) -> io::Result<()> {
-        self.line(&[(Tone::Strong, &field_label(label)), (Tone::Command, command)])
+    /// Paragraphs under one label.
+    pub fn fields(&mut self, mut label: &str, texts: impl IntoIterator<Item: AsRef<str>>) -> io::Result<()> {
+        texts
+            .into_iter()
+            .try_for_each(|text| self.field(std::mem::take(&mut label), Tone::Plain, text.as_ref()))
+    }
+
+    /// Like [`field`](Self::field), but its lines are continued as in a shell, so that it survives being copied.
+    pub fn command(&mut self, mut label: &str, command: &str) -> io::Result<()> {
+        let (command, room) = (clean(command), self.terminal.width.saturating_sub(FIELD_INDENT));
+        let mut line = String::new();
+        let mut words = shell_words(&command).peekable();
+        while let Some(word) = words.next() {
+            let continuation = if words.peek().is_some() { " \\".len() } else { 0 };
+            if !line.is_empty() && display_width(&line) + 1 + display_width(word) + continuation > room {
+                let label = field_label(std::mem::take(&mut label));
+                self.line(&[(Tone::Strong, &label), (Tone::Command, &format!("{line} \\"))])?;
+                line = format!("  {word}");
+            } else {
+                line += &format!("{}{word}", if line.is_empty() { "" } else { " " });
+            }
+        }
+        self.line(&[(Tone::Strong, &field_label(label)), (Tone::Command, &line)])
     }
 
     pub fn flush(&mut self) -> io::Result<()> {
@@ -121,6 +141,22 @@ impl<W: Write> Page<W> {
 
 fn field_label(label: &str) -> String {
     format!("  {label:<width$} ", width = FIELD_INDENT - 3)
+}
+
+/// Splits at the spaces that a shell would split at, and leaves the quotes in.
+fn shell_words(command: &str) -> impl Iterator<Item = &str> {
+    let (mut quote, mut escaped) = (None, false);
+    let words = command.split(move |c| {
+        match quote {
+            _ if std::mem::take(&mut escaped) => return false,
+            Some(open) if c == open => quote = None,
+            None | Some('"') if c == '\\' => escaped = true,
+            None if c == '"' || c == '\'' => quote = Some(c),
+            _ => {}
+        }
+        c == ' ' && quote.is_none()
+    });
+    words.filter(|word| !word.is_empty())
 }
 
 /// Splits at spaces, but keeps what stands in double quotes or backticks together where a line has room.
@@ -162,9 +198,11 @@ mod tests {
     }
 
     #[test]
-    fn a_command_stays_on_one_line() {
-        let command = "iptables -I INPUT ".repeat(9);
-        assert_eq!(written(Terminal::default(), |page| page.command("Fix", &command)).lines().count(), 1);
+    fn a_long_command_is_still_one_command_to_a_shell() {
+        let command = r#"-I 'a  b c' "d \" e" f\ g "#.repeat(9);
+        let text = written(Terminal::default(), |page| page.command("", &command));
+        assert!(text.lines().count() > 1 && text.lines().all(|line| line.len() <= 80), "{text}");
+        assert_eq!(shlex::split(&text.replace("\\\n", "")).unwrap(), shlex::split(&command).unwrap());
     }
 
     #[test]

@@ -49,6 +49,33 @@ pub fn basis(verdict: &Verdict, first: Timestamp, last: Timestamp, verbose: bool
 
 /// As in `dropped on server-1 by NetworkPolicy`.
 pub fn fate(verdict: &Verdict) -> String {
+    fate_and_place(verdict) + verdict.cause.map_or("", cause)
+}
+
+/// As in `dropped on server-1 by the NetworkPolicy shop/guard, on ingress`.
+pub fn fate_in_full(flow: &FlowReport) -> String {
+    let verdict = &flow.verdict;
+    let Some(clause) = &verdict.clause else { return fate(verdict) };
+    let far = meant_for(flow)
+        .filter(|&far| verdict.outcome == Outcome::Lost && Some(far) != verdict.node.as_deref());
+    let far = far.map(|node| format!(", on its way to {node}")).unwrap_or_default();
+    format!("{}{far}{clause}", fate_and_place(verdict))
+}
+
+/// The sentences that explain [`fate_in_full`].
+pub fn reasons(verdict: &Verdict) -> impl Iterator<Item = String> {
+    let summary =
+        (verdict.clause.is_none() && verdict.outcome != Outcome::Delivered).then_some(&verdict.summary);
+    summary.into_iter().chain(&verdict.why).map(|text| sentence(text))
+}
+
+/// The node that the failed packet was for.
+pub fn meant_for(flow: &FlowReport) -> Option<&str> {
+    let party = if flow.verdict.direction == Some(Direction::Reply) { &flow.client } else { &flow.server };
+    party.node.as_deref()
+}
+
+fn fate_and_place(verdict: &Verdict) -> String {
     let subject = if verdict.direction == Some(Direction::Reply) { "reply " } else { "" };
     let mut words = match verdict.outcome {
         Outcome::Unknown => format!("unknown: {subject}last seen"),
@@ -62,7 +89,7 @@ pub fn fate(verdict: &Verdict) -> String {
         };
         words += &format!(" {preposition} {node}");
     }
-    words + verdict.cause.map_or("", cause)
+    words
 }
 
 pub fn cause(cause: Cause) -> &'static str {
@@ -133,10 +160,14 @@ pub fn endpoint(address: IpAddr, port: Option<u16>) -> String {
     port.map_or_else(|| address.to_string(), |port| SocketAddr::new(address, port).to_string())
 }
 
-/// As in `3 connections`, or `3 of 3,000 connections` where that is not all.
+/// As in `(3 connections)`, or `(3 of 3,000 connections)` where that is not all. Nothing for a lone one.
 pub fn share(flow: &FlowReport, count: u64, of: u64) -> String {
     let all = counted(of.max(count), if flow.proto == "tcp" { "connection" } else { "flow" });
-    if count < of { format!("{} of {all}", number(count)) } else { all }
+    match count {
+        _ if count < of => format!("({} of {all})", number(count)),
+        1 => String::new(),
+        _ => format!("({all})"),
+    }
 }
 
 pub fn clock(time: Timestamp) -> String {
@@ -178,8 +209,14 @@ pub fn packet(hop: &HopReport) -> String {
 
 /// As in `VXLAN 4096, 172.31.4.46 → 172.31.1.58:4789`.
 pub fn tunnel(tunnel: &HopTunnel) -> String {
+    let (kind, ends) = tunnel_parts(tunnel);
+    format!("{kind}, {ends}")
+}
+
+pub fn tunnel_parts(tunnel: &HopTunnel) -> (String, String) {
     let vni = tunnel.vni.map(|vni| format!(" {vni}")).unwrap_or_default();
-    format!("{}{vni}, {} → {}", tunnel.kind.to_uppercase(), tunnel.src, endpoint(tunnel.dst, tunnel.port))
+    let ends = format!("{} → {}", tunnel.src, endpoint(tunnel.dst, tunnel.port));
+    (format!("{}{vni}", tunnel.kind.to_uppercase()), ends)
 }
 
 /// A phrase as a sentence. Its first word may be a name, so its case is left alone.
@@ -233,10 +270,10 @@ pub fn is_drop(hop: &HopReport) -> bool {
     matches!(hop.event, HopEvent::Drop | HopEvent::HookDrop)
 }
 
-/// As in `iptables-nft filter FORWARD, rule 3 (its counter rose by 3)`.
+/// As in `iptables-nft filter FORWARD, rule 3 (counter +3)`.
 pub fn rule(rule: &RuleRef) -> String {
     match rule.counter_delta {
-        Some(delta @ 1..) => format!("{rule} (its counter rose by {})", number(delta)),
+        Some(delta @ 1..) => format!("{rule} (counter +{})", number(delta)),
         _ => rule.to_string(),
     }
 }
@@ -274,10 +311,18 @@ pub fn step_place(step: &Step) -> String {
     )
 }
 
+/// Felix tags each rule with a hash of 16 characters, which says nothing to a reader.
+fn without_calico_hash(text: &str) -> String {
+    let untagged = text.split_once(r#"-m comment --comment "cali:"#).and_then(|(before, rest)| {
+        Some(format!("{before}{}", rest.get(16..)?.strip_prefix('"')?.trim_start()))
+    });
+    untagged.unwrap_or_else(|| text.to_owned())
+}
+
 /// The rule's text without its chain, and what it did where the text leaves that open.
 pub fn step_text(step: &Step) -> String {
     let text = &step.rule.text;
-    let text = text.strip_prefix(&format!("-A {} ", step.rule.chain)).unwrap_or(text);
+    let text = without_calico_hash(text.strip_prefix(&format!("-A {} ", step.rule.chain)).unwrap_or(text));
     let effect = match &step.action {
         Action::Dnat(Some(to)) => Some(format!("now to {to}")),
         Action::Snat(Some(from)) => Some(format!("now from {from}")),
@@ -286,5 +331,5 @@ pub fn step_text(step: &Step) -> String {
     };
     let remarks: Vec<_> =
         effect.into_iter().chain(step.assumed.then(|| "if it matches".to_owned())).collect();
-    if remarks.is_empty() { text.to_owned() } else { format!("{text} ({})", remarks.join("; ")) }
+    if remarks.is_empty() { text } else { format!("{text} ({})", remarks.join("; ")) }
 }

@@ -240,6 +240,7 @@ fn finding(case: &Case<'_>, account: Account, evidence: Evidence) -> Finding {
     let finding = Finding {
         why: account.why,
         fix,
+        fix_note: account.fix_note,
         rules: Rules { policies: account.policies, admit: account.admit, ..Rules::default() },
         ..Finding::new(account.cause, evidence, account.summary)
     };

@@ -43,6 +43,8 @@ pub struct Explanation {
     pub why: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fix: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fix_note: Option<String>,
     /// `fix` is a command for the node, and not advice.
     #[serde(skip)]
     pub fix_is_command: bool,
@@ -87,6 +89,7 @@ pub fn explain(ruleset: &Ruleset, question: &Question<'_>, objects: &Objects) ->
         summary,
         why: Vec::new(),
         fix: None,
+        fix_note: None,
         fix_is_command: false,
         rule: certain.and_then(|ending| ending.rule.clone()),
         policies: Vec::new(),
@@ -98,10 +101,10 @@ pub fn explain(ruleset: &Ruleset, question: &Question<'_>, objects: &Objects) ->
         ends: [question.from, question.to].map(|end| name(end, objects)),
         admit: None,
     };
-    if let Some(Account { cause, policies, why, fix, admit, .. }) = account {
+    if let Some(Account { cause, policies, why, fix, fix_note, admit, .. }) = account {
         explanation.fix_is_command = matches!(fix, Some(Fix::Command(_)));
         explanation.fix = fix.map(|(Fix::Command(text) | Fix::Advice(text))| text);
-        explanation = Explanation { cause: Some(cause), policies, why, admit, ..explanation };
+        explanation = Explanation { cause: Some(cause), policies, why, fix_note, admit, ..explanation };
     } else if certain.is_some_and(|ending| ending.result.discards()) {
         explanation.cause = Some(Cause::NoRoute);
     }

@@ -110,9 +110,11 @@ fn verdict(outcome: Outcome, evidence: Evidence, summary: String) -> Verdict {
         direction: None,
         evidence,
         summary,
+        clause: None,
         why: Vec::new(),
         fix: None,
         fix_node: None,
+        fix_note: None,
         kernel: None,
         rule: None,
         steps: Default::default(),
@@ -123,6 +125,7 @@ fn verdict(outcome: Outcome, evidence: Evidence, summary: String) -> Verdict {
 }
 
 fn with_finding(outcome: Outcome, summary: String, finding: Finding) -> Verdict {
+    let clause = outcome.is_failure().then(|| finding.clause());
     let (fix, fix_node) = match finding.fix {
         Some(Fix::Command { node, line }) => (Some(line), Some(node)),
         Some(Fix::Advice(advice)) => (Some(advice), None),
@@ -134,6 +137,8 @@ fn with_finding(outcome: Outcome, summary: String, finding: Finding) -> Verdict 
         why: finding.why,
         fix,
         fix_node,
+        fix_note: finding.fix_note,
+        clause,
         rule,
         steps: steps.into(),
         candidates: finding.rules.candidates,

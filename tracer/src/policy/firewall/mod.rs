@@ -6,7 +6,7 @@ mod tool;
 use commands::Hole;
 use tool::Tool;
 
-use super::scene::service_of;
+use super::scene::{Holder, service_of};
 use super::{Account, Fix, Scene};
 use crate::diagnose::Cause;
 use crate::netfilter::{HookPoint, Query, RuleRef, Tracking, Way};
@@ -14,17 +14,11 @@ use crate::recording::{CtState, Tuple};
 
 pub fn account(scene: &Scene<'_>, rule: &RuleRef) -> Account {
     let tool = Tool::owning(scene, rule);
-    let place = match rule.index {
-        Some(_) => rule.to_string(),
-        None => format!("the policy of {}", rule.to_string().trim_end_matches(", its policy")),
+    let mut summary = match (tool.name(), rule.index) {
+        (Some(name), _) => format!("by {name}, in the chain {}", rule.chain),
+        (None, Some(_)) => format!("by {rule}"),
+        (None, None) => format!("by the policy of {}", rule.to_string().trim_end_matches(", its policy")),
     };
-    let mut summary = match tool.name() {
-        Some(name) => format!("by {name} ({place})"),
-        None => format!("by {place}"),
-    };
-    if scene.is_tunnel {
-        summary += &format!(", on the tunnel packet ({})", service_of(scene.seen()));
-    }
     if let Some(address) = scene.in_pod {
         summary += &format!(", inside {}", scene.pod_name(address));
     }
@@ -36,7 +30,8 @@ pub fn account(scene: &Scene<'_>, rule: &RuleRef) -> Account {
         account.why.push(format!("The way back is closed too ({back}), so the fix opens both."));
         command = command.map(|first| if first == also { first } else { format!("{first} && {also}") });
     }
-    account.why.extend(command.as_ref().and(tool.caveat(scene)));
+    let caveats: Vec<_> = tool.caveat(scene).into_iter().chain(passing_address(scene)).collect();
+    account.fix_note = (command.is_some() && !caveats.is_empty()).then(|| caveats.join(" "));
     account.fix = Some(match (command, scene.in_pod) {
         (Some(command), None) => Fix::Command(command),
         (Some(command), Some(address)) => Fix::Advice(format!(
@@ -79,6 +74,13 @@ fn reasons(scene: &Scene<'_>, rule: &RuleRef) -> Vec<String> {
         why.push(format!("It was accepted by {other}, but a packet must pass every table of every backend."));
     }
     why
+}
+
+fn passing_address(scene: &Scene<'_>) -> Option<String> {
+    let src = scene.seen().src;
+    (scene.objects.pod_at(src).is_some() || scene.holder(src) == Holder::SomePod).then(|| {
+        format!("{src} is a pod's address, which a restart changes: a lasting rule needs the pods' range.")
+    })
 }
 
 /// A firewall without a rule for established connections would drop the answer next.

@@ -95,16 +95,16 @@ impl<'a> Tool<'a> {
     /// What the command does not do.
     pub fn caveat(&self, scene: &Scene<'_>) -> Option<String> {
         Some(match self {
-            Self::Firewalld { .. } => "To keep the fix, run it again with --permanent.".to_owned(),
+            Self::Firewalld { .. } => "To keep it, run it again with --permanent.".to_owned(),
             Self::FirewalldForwarding => format!(
-                "A zone's ports don't apply to forwarded packets, so the fix trusts {} altogether. To keep it, run \
+                "A zone's ports don't apply to forwarded packets, so this trusts {} altogether. To keep it, run \
                  it again with --permanent.",
                 scene.seen().src
             ),
             Self::Ufw { .. } => return None,
             Self::Bare(_) if scene.in_pod.is_some() => return None,
             Self::Bare(_) => {
-                "The fix lasts until the rules are loaded again: add it to whatever writes them.".to_owned()
+                "It lasts until the rules are loaded again: add it to whatever writes them.".to_owned()
             }
         })
     }

@@ -26,7 +26,7 @@ use crate::recording::Proto;
 
 /// The command that saves all that podpath can use.
 pub const SAVE_COMMAND: &str =
-    "kubectl get nodes,namespaces,pods,services,endpointslices,networkpolicies -A -o yaml > cluster.yaml";
+    "kubectl get nodes,ns,pods,svc,endpointslices,netpol -A -o yaml > cluster.yaml";
 
 #[derive(Debug, Default)]
 pub struct Objects {

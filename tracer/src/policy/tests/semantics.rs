@@ -144,7 +144,7 @@ fn each_miss_is_told() {
             "in the exception 10.42.0.0/16",
         ),
         (TUNNEL, "from: [{ipBlock: {cidr: 172.31.0.0/16}}]", "a's tunnel address"),
-        (TUNNEL, "from: [{namespaceSelector: {}}]", "not a pod"),
+        (TUNNEL, "from: [{namespaceSelector: {}}]", "a node, not a pod"),
     ] {
         let objects = cluster(&policy("shop/p", &format!("ingress: [{{{rule}}}]")));
         assert_says(&account(&isolated("ingress", "shop/p"), &objects, forwarded(tcp(src, WEB, 443))), words);

@@ -20,22 +20,43 @@ pub fn nodes(flow: &FlowReport) -> BTreeSet<&str> {
     ends.chain(flow.hops.iter().map(|hop| &hop.node)).map(String::as_str).collect()
 }
 
-/// The filter knows a node by its place in `all_nodes`, which is sorted.
-pub fn entry(digest: &Digest, entry: &Entry<'_>, all_nodes: &[&str], in_full: bool, open: bool) -> Markup {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Shown {
+    Open,
+    Folded,
+    /// Its headline, and no more.
+    Line,
+}
+
+/// The filter knows a node by its place in `all_nodes`, which is sorted. `said` are the reasons that its fault
+/// has at the top of the page.
+pub fn entry(
+    digest: &Digest,
+    entry: &Entry<'_>,
+    all_nodes: &[&str],
+    shown: Shown,
+    said: Option<&[String]>,
+) -> Markup {
     let (kind, flow, outcome) = (entry.kind, &entry.kind.flow, entry.outcome());
     let places = nodes(flow).into_iter().filter_map(|node| all_nodes.binary_search(&node).ok());
     let places = places.map(|place| place.to_string()).collect::<Vec<_>>().join(" ");
+    let is_told = said.is_some() && shown == Shown::Open;
+    let fate = if said.is_some() && entry.is_typical {
+        words::fate(&flow.verdict)
+    } else {
+        words::fate_in_full(flow)
+    };
     let headline = html! {
-        (mark(outcome)) " " b { (words::way(flow)) } " " span.fate { (words::fate(&flow.verdict)) } " "
-        span.faint { "(" (words::share(flow, kind.count, digest.count_of_pair(kind))) ")" }
+        (mark(outcome)) " " b { (words::way(flow)) } " " span.fate { (prose(&fate)) } " "
+        span.faint { (words::share(flow, kind.count, digest.count_of_pair(kind))) }
     };
     let (id, tone, outcome) = (entry.anchor(), tone(outcome), words::outcome(outcome));
     html! {
-        @if in_full {
-            details.flow.box.(tone) id=(id) data-outcome=(outcome) data-nodes=(places) open[open] {
+        @if shown != Shown::Line {
+            details.flow.box.(tone) id=(id) data-outcome=(outcome) data-nodes=(places) open[shown == Shown::Open] {
                 summary { (headline) }
                 (picture::figure(flow))
-                (reasons(digest, kind))
+                (reasons(digest, kind, said.unwrap_or_default(), is_told))
                 (chains(&flow.verdict))
                 (hops(flow))
             }
@@ -55,21 +76,25 @@ pub fn fix(verdict: &Verdict) -> Markup {
                     Some(node) => { "On " (node) ", as root:" pre.copy { (fix) } }
                     None => (prose(fix))
                 }
+                @if let Some(note) = &verdict.fix_note { p { (prose(note)) } }
             }
         }
     }
 }
 
-fn reasons(digest: &Digest, kind: &Kind) -> Markup {
+/// A term and its definition, for a `dl`.
+pub fn why(reasons: Vec<String>) -> Markup {
+    html! { @if !reasons.is_empty() { dt { "Why" } dd { @for reason in reasons { p { (prose(&reason)) } } } } }
+}
+
+/// `is_told` where the top of the page has its fix.
+fn reasons(digest: &Digest, kind: &Kind, said: &[String], is_told: bool) -> Markup {
     let verdict = &kind.flow.verdict;
+    let own = words::reasons(verdict).filter(|reason| !said.contains(reason));
     html! {
         dl {
-            dt { "Why" }
-            dd {
-                @for reason in [&verdict.summary].into_iter().chain(&verdict.why).chain(&digest.common_ground(kind)) {
-                    p { (prose(&words::sentence(reason))) }
-                }
-            }
+            (why(own.chain(digest.common_ground(kind)).collect()))
+            @if !is_told { (fix(verdict)) }
             @if let Some(rule) = &verdict.rule { dt { "Rule" } dd { (words::rule(rule)) pre { (rule.text) } } }
             @for candidate in &verdict.candidates {
                 @if let Some(rule) = &candidate.rule {
@@ -77,7 +102,6 @@ fn reasons(digest: &Digest, kind: &Kind) -> Markup {
                     dd { (words::candidate(rule, &candidate.reasons)) pre { (rule.text) } }
                 }
             }
-            (fix(verdict))
             dt { "Basis" }
             dd.faint { (words::basis(verdict, kind.first_seen, kind.last_seen, true)) }
         }

@@ -14,6 +14,7 @@ use base64::engine::general_purpose::STANDARD;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use sha2::{Digest as _, Sha256};
 
+use self::flow::Shown;
 use super::digest::{Digest, Kind};
 use super::{clean, words};
 use crate::diagnose::{Outcome, Report};
@@ -32,6 +33,8 @@ const NAMED: usize = 4;
 struct Entry<'a> {
     id: usize,
     kind: &'a Kind,
+    /// All the entries of its group have its clause, so that the group's title can have it.
+    is_typical: bool,
 }
 
 impl Entry<'_> {
@@ -50,13 +53,25 @@ struct Group<'a> {
     unlisted: u64,
 }
 
+impl Group<'_> {
+    /// What holds for all of its entries.
+    fn shared_reasons(&self) -> Vec<String> {
+        let mut each =
+            self.entries.iter().map(|entry| words::reasons(&entry.kind.flow.verdict).collect::<Vec<_>>());
+        let first = each.next().unwrap_or_default();
+        each.fold(first, |shared, own| shared.into_iter().filter(|reason| own.contains(reason)).collect())
+    }
+}
+
 /// `manifests` are what `-o fix` prints.
 pub fn write(digest: &Digest, report: &Report, manifests: &str, out: &mut impl Write) -> io::Result<()> {
     let mut ids = 1..;
     let groups: Vec<_> = (digest.fates().into_iter())
-        .map(|(fate, kinds)| Group {
-            entries: kinds.into_iter().zip(&mut ids).map(|(kind, id)| Entry { id, kind }).collect(),
-            unlisted: fate.unlisted,
+        .map(|(fate, kinds)| {
+            let is_typical =
+                kinds.array_windows().all(|[a, b]| a.flow.verdict.clause == b.flow.verdict.clause);
+            let entries = kinds.into_iter().zip(&mut ids).map(|(kind, id)| Entry { id, kind, is_typical });
+            Group { entries: entries.collect(), unlisted: fate.unlisted }
         })
         .collect();
     let hash = |text| STANDARD.encode(Sha256::digest(text));
@@ -161,21 +176,26 @@ fn verdicts(groups: &[Group<'_>], manifests: &str) -> Markup {
 }
 
 fn fault(group: &Group<'_>, first: &Entry<'_>) -> Markup {
-    let verdict = &first.kind.flow.verdict;
+    let (flow, verdict) = (&first.kind.flow, &first.kind.flow.verdict);
     let more = group.entries.iter().skip(NAMED).map(|entry| entry.kind.count).sum::<u64>() + group.unlisted;
+    let verdicts = || group.entries.iter().map(|entry| &entry.kind.flow.verdict);
+    let mut fate = if first.is_typical { words::fate_in_full(flow) } else { words::fate(verdict) };
+    fate.get_mut(..1).into_iter().for_each(str::make_ascii_uppercase);
     let mut said = BTreeSet::new();
-    let verdicts = group.entries.iter().map(|entry| &entry.kind.flow.verdict);
-    let fixes = verdicts.filter(|it| it.fix.is_some() && said.insert((&it.fix, &it.fix_node))).take(NAMED);
+    let fixes = verdicts().filter(|it| it.fix.is_some() && said.insert((&it.fix, &it.fix_node))).take(NAMED);
     html! {
         article.box.fault.(tone(verdict.outcome)) {
-            h2 { (prose(&verdict.summary)) }
+            h2 { (prose(&fate)) }
             ul {
                 @for entry in group.entries.iter().take(NAMED) {
                     li { a href={ "#" (entry.anchor()) } { (words::way(&entry.kind.flow)) } }
                 }
                 @if more > 0 { li.faint { "… and " (counted(more, "more flow")) } }
             }
-            dl { @for verdict in fixes { (flow::fix(verdict)) } }
+            dl {
+                (flow::why(group.shared_reasons()))
+                @for verdict in fixes { (flow::fix(verdict)) }
+            }
         }
     }
 }
@@ -208,9 +228,15 @@ fn flows(digest: &Digest, groups: &[Group<'_>]) -> Markup {
                 output.faint aria-live="polite" {}
             }
             @for (rank, group) in groups.iter().enumerate() {
+                @let has_card = rank < FAULTS && group.entries.iter().any(|it| it.outcome() != Outcome::Delivered);
+                @let said = if has_card { group.shared_reasons() } else { Vec::new() };
                 @for (place, entry) in group.entries.iter().enumerate() {
-                    @let leads = place == 0 && rank < FAULTS && (rank == 0 || entry.outcome() != Outcome::Delivered);
-                    (flow::entry(digest, entry, &nodes, place < pictures && rank < PICTURES, leads))
+                    @let shown = match place {
+                        _ if place >= pictures || rank >= PICTURES => Shown::Line,
+                        0 if has_card || rank == 0 => Shown::Open,
+                        _ => Shown::Folded,
+                    };
+                    (flow::entry(digest, entry, &nodes, shown, has_card.then_some(&said)))
                 }
                 @if group.unlisted > 0 {
                     p.faint { "… and " (counted(group.unlisted, "more flow")) " with that verdict; -o json lists them." }

@@ -143,10 +143,13 @@ impl<'a> Route<'a> {
     }
 }
 
+/// Of a loop, only its first round.
 fn moves(flow: &FlowReport, direction: Direction) -> impl Iterator<Item = &HopReport> {
-    flow.hops
-        .iter()
-        .filter(move |hop| hop.direction == direction && matches!(hop.event, HopEvent::In | HopEvent::Out))
+    let moves = flow.hops.iter().enumerate().filter(move |&(place, hop)| {
+        let is_looping = flow.hops.iter().take(place).any(|earlier| earlier == hop);
+        hop.direction == direction && matches!(hop.event, HopEvent::In | HopEvent::Out) && !is_looping
+    });
+    moves.map(|(_, hop)| hop)
 }
 
 /// The packet left a node, and that is the last that is known of it.

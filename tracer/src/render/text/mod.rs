@@ -11,7 +11,8 @@ pub use ticker::Ticker;
 
 use super::digest::{Digest, Fate, Kind};
 use super::{Options, Page, Tone, words};
-use crate::diagnose::{Cause, Outcome, Report, Verdict};
+use crate::diagnose::{Outcome, Report, Verdict};
+use crate::policy::{Admit, SAVE_COMMAND};
 use crate::prose;
 
 /// Without `--verbose`: how many kinds of one fault are explained, and how many are named.
@@ -53,7 +54,7 @@ pub fn write(
 pub fn quoted(digest: &Digest, kind: &Kind) -> io::Result<String> {
     let (options, mut out) = (Options::default(), Vec::new());
     let mut text = Text { digest, options: &options, page: &mut Page::new(&mut out, options.terminal) };
-    text.headline(kind)?;
+    text.headline(kind, &words::fate_in_full(&kind.flow))?;
     text.in_full(kind, &mut BTreeSet::new())?;
     Ok(String::from_utf8_lossy(&out).into_owned())
 }
@@ -78,7 +79,8 @@ fn headline(
     let emphasis = if outcome == Outcome::Delivered { Tone::Plain } else { Tone::Strong };
     let (mark, way) = ((tone(outcome), mark.as_str()), (emphasis, way));
     let (fate, aside) = ((tone(outcome), fate), (Tone::Faint, aside));
-    let line = [mark, way, (Tone::Plain, "   "), fate, (Tone::Plain, " "), aside];
+    let gap = if aside.1.is_empty() { "" } else { " " };
+    let line = [mark, way, (Tone::Plain, "   "), fate, (Tone::Plain, gap), aside];
     let width = |(_, text): &(Tone, &str)| textwrap::core::display_width(&super::clean(text));
     if line.iter().map(width).sum::<usize>() <= page.width() {
         return page.line(&line);
@@ -98,10 +100,10 @@ impl<W: Write> Text<'_, W> {
         if self.options.verbose { usize::MAX } else { usual }
     }
 
-    fn headline(&mut self, kind: &Kind) -> io::Result<()> {
+    fn headline(&mut self, kind: &Kind, fate: &str) -> io::Result<()> {
         let flow = &kind.flow;
-        let share = format!("({})", words::share(flow, kind.count, self.digest.count_of_pair(kind)));
-        headline(self.page, flow.verdict.outcome, &words::way(flow), &words::fate(&flow.verdict), &share)
+        let share = words::share(flow, kind.count, self.digest.count_of_pair(kind));
+        headline(self.page, flow.verdict.outcome, &words::way(flow), fate, &share)
     }
 
     /// The first kind in full. Of the next few, only what has not been said yet.
@@ -109,14 +111,21 @@ impl<W: Write> Text<'_, W> {
         let (named, rest) = kinds.split_at(kinds.len().min(self.limit(NAMED)));
         let mut said = BTreeSet::new();
         for (place, kind) in named.iter().enumerate() {
-            self.headline(kind)?;
-            if place == 0 || self.options.verbose {
+            let (verdict, fate) = (&kind.flow.verdict, words::fate_in_full(&kind.flow));
+            if self.options.verbose {
                 said.clear();
+            }
+            match said.insert(fate.clone()) {
+                true if place < self.limit(EXPLAINED) => self.headline(kind, &fate)?,
+                true => self.headline(kind, &words::fate(verdict))?,
+                false => self.headline(kind, &format!("{}, as above", words::fate(verdict)))?,
+            }
+            if place == 0 || self.options.verbose {
                 self.in_full(kind, &mut said)?;
                 self.page.blank()?;
             } else if place < EXPLAINED {
-                self.reasons(kind, Some("As above."), &mut said)?;
-                self.fix(&kind.flow.verdict, &mut said)?;
+                self.reasons(kind, &mut said)?;
+                self.fix(verdict, &mut said)?;
                 self.page.blank()?;
             }
         }
@@ -126,7 +135,7 @@ impl<W: Write> Text<'_, W> {
 
     fn further(&mut self, faults: &[(&Fate, Vec<&Kind>)]) -> io::Result<()> {
         let firsts = faults.iter().take(NAMED).filter_map(|(_, kinds)| kinds.first());
-        firsts.copied().try_for_each(|kind| self.headline(kind))?;
+        firsts.copied().try_for_each(|kind| self.headline(kind, &words::fate_in_full(&kind.flow)))?;
         let others = prose::counted(faults.len() as u64, "further fault");
         self.page.paragraph(2, Tone::Faint, &format!("--verbose explains the {others}."))?;
         self.page.blank()
@@ -138,26 +147,19 @@ impl<W: Write> Text<'_, W> {
         if hops::write(&kind.flow, self.options.verbose, self.page)? {
             self.page.blank()?;
         }
-        self.reasons(kind, None, said)?;
+        self.reasons(kind, said)?;
+        self.fix(verdict, said)?;
         if let Some(rule) = &verdict.rule {
             rules::rule(self.page, rule, &verdict.steps, self.options.verbose)?;
         }
         rules::candidates(self.page, &verdict.candidates)?;
-        self.fix(verdict, said)?;
         let basis = words::basis(verdict, kind.first_seen, kind.last_seen, self.options.verbose);
         self.page.field("Basis", Tone::Faint, &basis)
     }
 
-    fn reasons(&mut self, kind: &Kind, opening: Option<&str>, said: &mut BTreeSet<String>) -> io::Result<()> {
-        let verdict = &kind.flow.verdict;
-        let own = std::iter::once(&verdict.summary).chain(&verdict.why).map(|text| words::sentence(text));
-        let mut reasons: Vec<_> = own.filter(|reason| said.insert(reason.clone())).collect();
-        reasons.extend(self.digest.common_ground(kind));
-        let mut label = "Why";
-        for reason in opening.into_iter().chain(reasons.iter().map(String::as_str)) {
-            self.page.field(std::mem::take(&mut label), Tone::Plain, reason)?;
-        }
-        Ok(())
+    fn reasons(&mut self, kind: &Kind, said: &mut BTreeSet<String>) -> io::Result<()> {
+        let own = words::reasons(&kind.flow.verdict).filter(|reason| said.insert(reason.clone()));
+        self.page.fields("Why", own.chain(self.digest.common_ground(kind)))
     }
 
     fn fix(&mut self, verdict: &Verdict, said: &mut BTreeSet<String>) -> io::Result<()> {
@@ -165,15 +167,24 @@ impl<W: Write> Text<'_, W> {
         if !said.insert(format!("{:?} {fix}", verdict.fix_node)) {
             return Ok(());
         }
-        if let Some(node) = &verdict.fix_node {
-            self.page.field("Fix", Tone::Plain, &format!("On {node}, as root:"))?;
-            return self.page.command("", fix);
+        match &verdict.fix_node {
+            Some(node) => {
+                self.page.field("Fix", Tone::Plain, &format!("On {node}, as root:"))?;
+                self.page.command("", fix)?;
+            }
+            None => self.page.field("Fix", Tone::Plain, fix)?,
         }
-        self.page.field("Fix", Tone::Plain, fix)?;
-        match self.options.fix_command.as_ref().filter(|_| verdict.cause == Some(Cause::NetworkPolicy)) {
-            Some(command) if said.insert(command.clone()) => self.page.command("", command),
-            _ => Ok(()),
-        }
+        self.page.fields("", verdict.fix_note.iter().filter(|&note| said.insert(note.clone())))?;
+        let commands = match (&verdict.admit, self.options.fix_command.as_deref()) {
+            (Some(Admit::Openings(_)), Some(command)) => vec![command],
+            // Where another file of objects was given, saving them anew would not change what the command reads.
+            (Some(Admit::NeedsObjects(_)), Some(command)) if command.contains(" --objects cluster.yaml ") => {
+                vec![SAVE_COMMAND, command]
+            }
+            _ => Vec::new(),
+        };
+        let mut new = commands.into_iter().filter(|&command| said.insert(command.to_owned()));
+        new.try_for_each(|command| self.page.command("", command))
     }
 
     fn delivered(&mut self, fates: &[(&Fate, Vec<&Kind>)]) -> io::Result<()> {
@@ -183,15 +194,12 @@ impl<W: Write> Text<'_, W> {
             if self.options.verbose && place > 0 {
                 self.page.blank()?;
             }
-            self.headline(kind)?;
+            self.headline(kind, &words::fate(&kind.flow.verdict))?;
             if self.options.verbose {
                 self.in_full(kind, &mut BTreeSet::new())?;
                 continue;
             }
-            let mut label = "Note";
-            for remark in &kind.flow.verdict.why {
-                self.page.field(std::mem::take(&mut label), Tone::Plain, &words::sentence(remark))?;
-            }
+            self.page.fields("Note", words::reasons(&kind.flow.verdict))?;
         }
         self.left_out(rest, fates.iter().map(|(fate, _)| fate.unlisted).sum(), "delivered")?;
         self.page.blank()
@@ -222,8 +230,5 @@ fn nothing_matched(report: &Report, page: &mut Page<impl Write>) -> io::Result<(
         page.paragraph(2, Tone::Plain, &watched)?;
     }
     page.blank()?;
-    let mut label = "Try";
-    words::IF_NOTHING_MATCHED
-        .iter()
-        .try_for_each(|tip| page.field(std::mem::take(&mut label), Tone::Plain, tip))
+    page.fields("Try", words::IF_NOTHING_MATCHED)
 }
