@@ -13,6 +13,7 @@ use std::process::ExitCode;
 
 use clap::{FromArgMatches, Parser, Subcommand};
 
+use crate::cluster::agent;
 use crate::diagnose::Outcome;
 use crate::render;
 
@@ -53,6 +54,8 @@ enum Command {
     Verify(verify::Args),
     Completions(help::CompletionsArgs),
     Man(help::ManArgs),
+    #[command(hide = true, name = agent::COMMAND)]
+    Agent(agent::Args),
 }
 
 /// Runs the command that the process's arguments name.
@@ -68,6 +71,7 @@ pub fn main() -> ExitCode {
         Command::Verify(args) => verify::run(args),
         Command::Completions(args) => help::completions(args),
         Command::Man(args) => help::man(args),
+        Command::Agent(args) => agent::serve(args).map(|()| Exit::NoFault),
     };
     match result {
         Ok(exit) => ExitCode::from(exit as u8),

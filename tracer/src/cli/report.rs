@@ -32,12 +32,17 @@ pub struct Args {
 
 pub fn run(mut args: Args) -> anyhow::Result<Exit> {
     let inputs = Inputs::find(&args.files, &args.objects)?;
+    args.render.fix_command = Some(fix_command(&args, !inputs.objects.is_empty()));
+    if let [folder] = args.files.as_slice()
+        && let Some(log) = crate::cluster::folder::log(folder)?
+    {
+        return super::check::answer(log, inputs, args.output, args.render);
+    }
     if inputs.recordings.is_empty() {
         bail!("no file named *.podpath is in that folder; `podpath trace -w FILE` writes one");
     }
     let (report, _) = inputs.analyse()?;
     report.warnings.iter().for_each(render::warn);
-    args.render.fix_command = Some(fix_command(&args, !inputs.objects.is_empty()));
     args.render.recordings = inputs.recordings;
     let written = render::report(args.output, &report, &args.render, render::stdout())?;
     Ok(if written.fix {

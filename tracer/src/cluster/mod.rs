@@ -1,1 +1,31 @@
-//! cluster
+//! `podpath check`: from a target to recordings of the nodes that matter, and a log of the connections tried.
+//!
+//! `plan` chooses the connections, a `way` gets an `agent` running on each node, and `run` gives the orders.
+
+pub mod agent;
+mod api;
+pub mod folder;
+mod inventory;
+mod kubeconfig;
+mod objects;
+mod plan;
+mod progress;
+mod protocol;
+mod request;
+mod run;
+mod target;
+mod way;
+
+pub use request::{Access, Request};
+pub use run::{check, dry_run};
+
+fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    use anyhow::Context;
+
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = runtime.context("cannot set up timers and signals")?;
+    let result = runtime.block_on(work);
+    // A read of standard input, or a name's look-up, can't be cancelled and is not worth waiting for.
+    runtime.shutdown_background();
+    result
+}

@@ -6,6 +6,7 @@
 mod analysis;
 mod case;
 mod causes;
+pub mod check;
 mod crossing;
 mod describe;
 mod explain;

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use serde::Serialize;
 
 use super::terminal::is_hazard;
+use crate::diagnose::check::Check;
 use crate::diagnose::{FlowReport, Report};
 use crate::netfilter::Step;
 
@@ -45,11 +46,19 @@ impl Flows {
 
     /// Writes all of the report but its flows.
     pub fn end(self, report: &Report, out: &mut impl Write) -> io::Result<()> {
+        self.end_with(report, None, out)
+    }
+
+    pub fn end_with(self, report: &Report, check: Option<&Check>, out: &mut impl Write) -> io::Result<()> {
         write!(out, "{}],\n\"nodes\":", if self.begun { "\n" } else { OPENING })?;
         write_escaped(&serde_json::to_string(&report.nodes)?, out)?;
         if !report.warnings.is_empty() {
             write!(out, ",\n\"warnings\":")?;
             write_escaped(&serde_json::to_string(&report.warnings)?, out)?;
+        }
+        if let Some(check) = check {
+            write!(out, ",\n\"check\":")?;
+            write_escaped(&serde_json::to_string(check)?, out)?;
         }
         writeln!(out, "}}")
     }

@@ -1,6 +1,7 @@
 //! Lays a diagnosis out for a terminal, a script, a browser, Wireshark, a CI server or kubectl.
 //! Nothing here concludes anything, and text from a node or a cluster stays text in every format.
 
+pub mod check;
 mod common_ground;
 mod digest;
 mod doctor;

@@ -32,6 +32,12 @@ pub fn write(
     if digest.total() == 0 {
         return nothing_matched(report, page);
     }
+    flows(digest, options, page)?;
+    Text { digest, options, page }.tally(report)
+}
+
+/// The report without its closing tally.
+pub fn flows(digest: &Digest, options: &Options, page: &mut Page<impl Write>) -> io::Result<()> {
     let mut text = Text { digest, options, page };
     let (delivered, faults): (Vec<_>, Vec<_>) = digest
         .fates()
@@ -47,7 +53,7 @@ pub fn write(
     if !delivered.is_empty() {
         text.delivered(&delivered)?;
     }
-    text.tally(report)
+    Ok(())
 }
 
 /// One kind in full and without colour, for another format to quote.

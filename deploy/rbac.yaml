@@ -1,0 +1,55 @@
+# The least that `podpath check` needs, for the group "podpath". Change the subjects to your own.
+# Whoever may create pods in kube-system can become root on every node, so grant this as you would that.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: podpath
+rules:
+  - apiGroups: [""]
+    resources: [nodes, namespaces, pods, services]
+    verbs: [list]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [list]
+  # For the targets metrics, apiservice/… and cluster.
+  - apiGroups: [apiregistration.k8s.io]
+    resources: [apiservices]
+    verbs: [list]
+  # For the targets webhook/… and cluster.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [validatingwebhookconfigurations, mutatingwebhookconfigurations]
+    verbs: [list]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: podpath
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: podpath}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: podpath}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: podpath
+  namespace: kube-system
+rules:
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [create, get, delete]
+  # Not needed with --image.
+  - apiGroups: [""]
+    resources: [pods/exec]
+    verbs: [get, create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: podpath
+  namespace: kube-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: podpath}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: podpath}

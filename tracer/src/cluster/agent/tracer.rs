@@ -1,0 +1,78 @@
+//! `podpath trace` as the agent's child. It ends when its standard input closes, and so never outlives the agent.
+
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::process::Stdio;
+
+use anyhow::{Context, Result, bail};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
+use tokio::process::{Child, Command};
+use tokio::task::JoinHandle;
+
+use crate::cluster::protocol::LARGEST_RECORDING;
+
+const LIVE: &str = "podpath: tracing";
+
+pub struct Tracer {
+    child: Child,
+    recording: JoinHandle<io::Result<Vec<u8>>>,
+    messages: JoinHandle<io::Result<Vec<u8>>>,
+}
+
+impl Tracer {
+    /// Returns once the probes are live.
+    pub async fn start(node: &str, selectors: &[String]) -> Result<Self> {
+        let mut trace = Command::new("/proc/self/exe");
+        trace.arg0("podpath").args(loader_arguments()?).args(["trace", "--write=-", "--until-stdin-closes"]);
+        trace.arg(format!("--max-size={LARGEST_RECORDING}")).arg(format!("--node-name={node}"));
+        trace.args(selectors.iter().map(|selector| format!("--to={selector}")));
+        trace.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
+        let mut child = trace.spawn().context("cannot start the trace")?;
+        let (out, err) = child.stdout.take().zip(child.stderr.take()).context("the trace has no pipes")?;
+
+        let (recording, mut err, mut said) = (collect(out), BufReader::new(err), String::new());
+        while err.read_line(&mut said).await? > 0 {
+            if said.lines().any(|line| line.starts_with(LIVE)) {
+                return Ok(Self { child, recording, messages: collect(err) });
+            }
+        }
+        let status = child.wait().await?;
+        bail!(last_message(&said).unwrap_or_else(|| format!("the trace ended with {status}")))
+    }
+
+    /// The recording, and why it had ended already if it had.
+    pub async fn stop(mut self) -> Result<(Vec<u8>, Option<String>)> {
+        let had_ended = self.child.try_wait()?.is_some();
+        // This closes its standard input.
+        let status = self.child.wait().await?;
+        let said = self.messages.await??;
+        let early = match status.success() {
+            true => had_ended.then(|| format!("it reached {} MiB", LARGEST_RECORDING >> 20)),
+            false => {
+                last_message(&String::from_utf8_lossy(&said)).or(Some(format!("it ended with {status}")))
+            }
+        };
+        Ok((self.recording.await??, early))
+    }
+}
+
+fn collect(mut pipe: impl AsyncRead + Unpin + Send + 'static) -> JoinHandle<io::Result<Vec<u8>>> {
+    tokio::spawn(async move {
+        let mut bytes = Vec::new();
+        pipe.read_to_end(&mut bytes).await.map(|_| bytes)
+    })
+}
+
+fn last_message(said: &str) -> Option<String> {
+    let (_, last) = said.rsplit_once("podpath: ").filter(|(_, last)| !last.starts_with("warning: "))?;
+    Some(last.split_whitespace().collect::<Vec<_>>().join(" "))
+}
+
+/// A dynamically linked podpath comes with its loader, which then is this process's program and takes
+/// arguments of its own. A static one has none.
+fn loader_arguments() -> Result<Vec<OsString>> {
+    let line = std::fs::read("/proc/self/cmdline").context("cannot read /proc/self/cmdline")?;
+    let words = line.split(|&byte| byte == 0).skip(1).map(OsStr::from_bytes);
+    Ok(words.take_while(|word| *word != super::COMMAND).map(OsStr::to_owned).collect())
+}

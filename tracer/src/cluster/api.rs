@@ -1,0 +1,201 @@
+//! Calls to the API server, as JSON on fixed paths. Discovery fails while an APIService is down, so it is never used.
+
+use std::fmt;
+use std::time::Duration;
+
+use http::{Method, Request};
+use kube::Client;
+use serde_json::Value;
+
+use super::kubeconfig::Found;
+
+const PAGE: usize = 500;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(8);
+/// An admission webhook may take 30 seconds to fail, and its failure is worth waiting for.
+const CALL_TIMEOUT: Duration = Duration::from_secs(35);
+
+/// A kind of object, and where the API serves it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Resource {
+    pub kind: &'static str,
+    pub group: &'static str,
+    pub plural: &'static str,
+}
+
+impl Resource {
+    pub const NODES: Self = Self::new("Node", "", "nodes");
+    pub const NAMESPACES: Self = Self::new("Namespace", "", "namespaces");
+    pub const PODS: Self = Self::new("Pod", "", "pods");
+    pub const SERVICES: Self = Self::new("Service", "", "services");
+    pub const CONFIG_MAPS: Self = Self::new("ConfigMap", "", "configmaps");
+    pub const SERVICE_ACCOUNTS: Self = Self::new("ServiceAccount", "", "serviceaccounts");
+    pub const SLICES: Self = Self::new("EndpointSlice", "discovery.k8s.io", "endpointslices");
+    pub const POLICIES: Self = Self::new("NetworkPolicy", "networking.k8s.io", "networkpolicies");
+    pub const API_SERVICES: Self = Self::new("APIService", "apiregistration.k8s.io", "apiservices");
+    pub const ROLES: Self = Self::new("Role", "rbac.authorization.k8s.io", "roles");
+    pub const ROLE_BINDINGS: Self = Self::new("RoleBinding", "rbac.authorization.k8s.io", "rolebindings");
+    pub const ACCESS_REVIEWS: Self =
+        Self::new("SelfSubjectAccessReview", "authorization.k8s.io", "selfsubjectaccessreviews");
+    pub const VALIDATING_WEBHOOKS: Self = Self::new(
+        "ValidatingWebhookConfiguration",
+        "admissionregistration.k8s.io",
+        "validatingwebhookconfigurations",
+    );
+    pub const MUTATING_WEBHOOKS: Self = Self::new(
+        "MutatingWebhookConfiguration",
+        "admissionregistration.k8s.io",
+        "mutatingwebhookconfigurations",
+    );
+
+    const fn new(kind: &'static str, group: &'static str, plural: &'static str) -> Self {
+        Self { kind, group, plural }
+    }
+
+    pub fn api_version(self) -> String {
+        if self.group.is_empty() { "v1".to_owned() } else { format!("{}/v1", self.group) }
+    }
+
+    /// The collection's path, in one namespace or across all.
+    pub fn path(self, namespace: Option<&str>) -> String {
+        let root = if self.group.is_empty() { "api" } else { "apis" };
+        let scope = namespace.map(|namespace| format!("namespaces/{namespace}/")).unwrap_or_default();
+        format!("/{root}/{}/{scope}{}", self.api_version(), self.plural)
+    }
+}
+
+#[derive(Debug)]
+pub enum ApiError {
+    /// The server answered, with this HTTP status and message.
+    Refused(u16, String),
+    Unreachable(String),
+}
+
+impl ApiError {
+    pub fn is_gone(&self) -> bool {
+        matches!(self, Self::Refused(404, _))
+    }
+}
+
+impl std::error::Error for ApiError {}
+
+impl fmt::Display for ApiError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Refused(401, _) => {
+                f.write_str("the API server rejected the kubeconfig's credentials; renew them")
+            }
+            Self::Refused(403, message) if message.contains("in API group") => {
+                write!(f, "{message}\ndeploy/rbac.yaml has the rights that podpath needs; --ssh needs none.")
+            }
+            Self::Refused(code, message) => write!(f, "{} (HTTP {code})", message.trim()),
+            Self::Unreachable(why) => write!(f, "the API server does not answer: {why}"),
+        }
+    }
+}
+
+impl From<kube::Error> for ApiError {
+    fn from(error: kube::Error) -> Self {
+        match error {
+            kube::Error::Api(status) => {
+                Self::Refused(status.code, status.message.chars().take(2000).collect())
+            }
+            kube::Error::Auth(error) => Self::Unreachable(format!("could not get its credentials: {error}")),
+            // Each layer repeats the one below it.
+            other => Self::Unreachable(anyhow::Error::new(other).root_cause().to_string()),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Api {
+    pub client: Client,
+    pub url: String,
+    pub detour: Option<String>,
+}
+
+impl Api {
+    pub fn new(Found { mut config, detour }: Found) -> Result<Self, ApiError> {
+        config.connect_timeout = Some(CONNECT_TIMEOUT);
+        // The built-in retries would sit out an outage that we are here to report.
+        config.default_retry = false;
+        let url = config.cluster_url.to_string();
+        Ok(Self { client: Client::try_from(config)?, url, detour })
+    }
+
+    pub async fn get(&self, path: &str) -> Result<Value, ApiError> {
+        self.call(Method::GET, path, None).await
+    }
+
+    pub async fn create(&self, path: &str, object: &Value) -> Result<Value, ApiError> {
+        self.call(Method::POST, path, Some(object)).await
+    }
+
+    pub async fn merge(&self, path: &str, patch: &Value) -> Result<Value, ApiError> {
+        self.call(Method::PATCH, path, Some(patch)).await
+    }
+
+    /// Without a grace period, so that the object goes even where no kubelet answers for it.
+    pub async fn delete(&self, path: &str) -> Result<(), ApiError> {
+        match self.call(Method::DELETE, &format!("{path}?gracePeriodSeconds=0"), None).await {
+            Err(error) if !error.is_gone() => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// Reads a collection page by page. `keep` reduces each object before the next page is asked for.
+    pub async fn list<T>(
+        &self,
+        path: &str,
+        label: Option<&str>,
+        mut keep: impl FnMut(Value) -> T,
+    ) -> Result<Vec<T>, ApiError> {
+        let selector = label.map(|label| format!("&labelSelector={}", escape(label))).unwrap_or_default();
+        let (mut kept, mut onward) = (Vec::new(), String::new());
+        loop {
+            let mut page = self.get(&format!("{path}?limit={PAGE}{selector}{onward}")).await?;
+            if let Some(Value::Array(items)) = page.get_mut("items").map(Value::take) {
+                kept.extend(items.into_iter().map(&mut keep));
+            }
+            match page.pointer("/metadata/continue").and_then(Value::as_str) {
+                None | Some("") => return Ok(kept),
+                Some(token) => onward = format!("&continue={}", escape(token)),
+            }
+        }
+    }
+
+    async fn call(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Value, ApiError> {
+        let kind = if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
+        let body = body.map(|body| body.to_string().into_bytes()).unwrap_or_default();
+        let attempts = async {
+            loop {
+                let request = Request::builder().method(&method).uri(path).header("content-type", kind);
+                let request = request.body(body.clone()).map_err(kube::Error::HttpError)?;
+                match self.client.request::<Value>(request).await.map_err(ApiError::from) {
+                    // Priority and fairness: the server asks us to come back.
+                    Err(ApiError::Refused(429, _)) => tokio::time::sleep(Duration::from_secs(1)).await,
+                    settled => return settled,
+                }
+            }
+        };
+        let late = || Err(ApiError::Unreachable(format!("no result within {} s", CALL_TIMEOUT.as_secs())));
+        tokio::time::timeout(CALL_TIMEOUT, attempts).await.unwrap_or_else(|_| late())
+    }
+}
+
+fn escape(text: &str) -> String {
+    let escaped = |byte: u8| match byte {
+        b'0'..=b'9' | b'A'..=b'Z' | b'a'..=b'z' => char::from(byte).to_string(),
+        _ => format!("%{byte:02X}"),
+    };
+    text.bytes().map(escaped).collect()
+}
+
+/// The string at a JSON pointer. Where there is none, it is empty.
+pub fn text<'a>(object: &'a Value, pointer: &str) -> &'a str {
+    object.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
+}
+
+/// The entries of the array at a JSON pointer.
+pub fn entries<'a>(object: &'a Value, pointer: &str) -> impl Iterator<Item = &'a Value> + use<'a> {
+    object.pointer(pointer).and_then(Value::as_array).into_iter().flatten()
+}

@@ -1,0 +1,70 @@
+//! Where a check's recordings, objects and log are kept. The answer is made from these files alone, so that
+//! `podpath report` gives the same one later.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::diagnose::check::Log;
+
+const LOG: &str = "check.json";
+
+pub struct Folder {
+    pub path: PathBuf,
+    _temporary: Option<TempDir>,
+}
+
+impl Folder {
+    /// Without a path, a folder that goes when this does.
+    pub fn new(path: Option<&Path>) -> Result<Self> {
+        let Some(path) = path else {
+            let temporary = TempDir::with_prefix("podpath-")
+                .context("cannot make a temporary folder; give one with -w")?;
+            return Ok(Self { path: temporary.path().to_owned(), _temporary: Some(temporary) });
+        };
+        let made = DirBuilder::new().recursive(true).mode(0o700).create(path).and_then(|()| path.read_dir());
+        let mut entries = made.with_context(|| format!("cannot make the folder {}", path.display()))?;
+        ensure!(entries.next().is_none(), "{} is not empty; give -w a new folder", path.display());
+        Ok(Self { path: path.to_owned(), _temporary: None })
+    }
+
+    pub(super) fn keep_recording(&self, node: &str, bytes: &[u8]) -> Result<()> {
+        let plain = node.replace(|c: char| !c.is_ascii_alphanumeric() && !"-._@".contains(c), "_");
+        self.write(&format!("{plain:.200}.podpath"), bytes)
+    }
+
+    pub(super) fn keep_objects(&self, objects: &[Value]) -> Result<()> {
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
+        self.write("objects.json", &serde_json::to_vec_pretty(&list)?)
+    }
+
+    pub(super) fn keep_log(&self, log: &Log) -> Result<()> {
+        self.write(LOG, &serde_json::to_vec_pretty(log)?)
+    }
+
+    fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {
+        let path = self.path.join(name);
+        let file = File::options().write(true).create_new(true).mode(0o600).open(&path);
+        file.and_then(|mut file| file.write_all(bytes))
+            .with_context(|| format!("cannot write {}", path.display()))
+    }
+}
+
+/// None unless `check -w` wrote this folder.
+pub fn log(folder: &Path) -> Result<Option<Log>> {
+    let path = folder.join(LOG);
+    let log = match fs::read(&path) {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            return Ok(None);
+        }
+        read => read.map_err(anyhow::Error::from).and_then(|bytes| Ok(serde_json::from_slice(&bytes)?)),
+    };
+    log.map(Some).with_context(|| {
+        format!("cannot read {}; name the recordings in that folder instead", path.display())
+    })
+}

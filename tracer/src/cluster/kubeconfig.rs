@@ -1,0 +1,83 @@
+//! Finds the cluster as kubectl would, and on an RKE2 server without any set-up.
+
+use std::env;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use kube::Config;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+
+const RKE2: &str = "/etc/rancher/rke2/rke2.yaml";
+const RANCHER_PROXY: &str = "/k8s/clusters/";
+
+pub struct Found {
+    pub config: Config,
+    /// What to try if calls fail, where Rancher is in their way.
+    pub detour: Option<String>,
+}
+
+pub async fn find(file: Option<&PathBuf>, context: Option<&str>) -> Result<Found> {
+    let files = files(file);
+    if files.is_empty() {
+        if let Ok(config) = Config::incluster() {
+            return Ok(Found { config, detour: None });
+        }
+        bail!(
+            "there is no kubeconfig in $KUBECONFIG, ~/.kube/config or {RKE2}. Name one with --kubeconfig, or \
+             reach the nodes with --ssh."
+        );
+    }
+    let mut merged = Kubeconfig::default();
+    for path in &files {
+        // A parser's message quotes the lines around its trouble, and those may hold a key.
+        let one = Kubeconfig::read_from(path).map_err(|error| {
+            let reason = error.to_string().lines().next().unwrap_or_default().to_owned();
+            anyhow::anyhow!("cannot use the kubeconfig {}: {reason}", path.display())
+        })?;
+        merged = merged.merge(one).with_context(|| format!("cannot merge {}", path.display()))?;
+    }
+    let (all, direct) = contexts(&merged);
+    let options = KubeConfigOptions { context: context.map(str::to_owned), ..Default::default() };
+    let config = Config::from_custom_kubeconfig(merged, &options).await.map_err(|error| {
+        anyhow::anyhow!("cannot use the kubeconfig: {error}. Choose a --context from: {}.", all.join(", "))
+    })?;
+    let detour = config.cluster_url.path().contains(RANCHER_PROXY).then(|| detour(&direct));
+    Ok(Found { config, detour })
+}
+
+fn files(given: Option<&PathBuf>) -> Vec<PathBuf> {
+    if let Some(path) = given {
+        return vec![path.clone()];
+    }
+    if let Some(list) = env::var_os("KUBECONFIG").filter(|list| !list.is_empty()) {
+        // kubectl skips the entries that are missing. If all are, no other cluster is taken in their place.
+        let (present, missing): (Vec<_>, _) = env::split_paths(&list).partition(|path| path.exists());
+        return if present.is_empty() { missing } else { present };
+    }
+    let home = env::home_dir().map(|home| home.join(".kube/config"));
+    home.into_iter().chain([RKE2.into()]).find(|path| path.exists()).into_iter().collect()
+}
+
+/// The names of all contexts, and of those that do not go through Rancher.
+fn contexts(kubeconfig: &Kubeconfig) -> (Vec<String>, Vec<String>) {
+    let is_direct = |cluster: &str| {
+        let named = kubeconfig.clusters.iter().find(|named| named.name == cluster);
+        named
+            .and_then(|named| named.cluster.as_ref()?.server.as_ref())
+            .is_some_and(|it| !it.contains(RANCHER_PROXY))
+    };
+    let all = kubeconfig.contexts.iter();
+    let direct = all.clone().filter(|named| named.context.as_ref().is_some_and(|it| is_direct(&it.cluster)));
+    (all.map(|named| named.name.clone()).collect(), direct.map(|named| named.name.clone()).collect())
+}
+
+fn detour(direct: &[String]) -> String {
+    let contexts: Vec<_> =
+        direct.iter().take(3).map(|name| crate::diagnose::command(["--context", name])).collect();
+    let contexts =
+        if contexts.is_empty() { String::new() } else { format!("{}, or ", contexts.join(" or ")) };
+    format!(
+        "This context goes through Rancher, whose agent needs the pod network. Reach the API server directly: \
+         {contexts}a server's own {RKE2}."
+    )
+}

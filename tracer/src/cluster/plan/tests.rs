@@ -1,0 +1,115 @@
+use clap::Parser;
+use serde_json::{Value, json};
+
+use super::*;
+
+#[derive(Parser)]
+struct Line {
+    #[command(flatten)]
+    request: Request,
+}
+
+/// `count` nodes, of which `n000` is the server; metrics-server runs on the last.
+fn cluster(count: u8, arguments: Option<&str>) -> Vec<Value> {
+    let node = |index: u8| {
+        let labels =
+            if index == 0 { json!({"node-role.kubernetes.io/control-plane": "true"}) } else { json!({}) };
+        let annotations = json!({
+            "rke2.io/node-args": arguments,
+            "projectcalico.org/IPv4VXLANTunnelAddr": format!("10.42.{index}.1"),
+        });
+        json!({
+            "kind": "Node",
+            "metadata": {"name": format!("n{index:03}"), "labels": labels, "annotations": annotations},
+            "status": {"addresses": [{"type": "InternalIP", "address": format!("172.16.0.{index}")}]},
+        })
+    };
+    let last = format!("n{:03}", count - 1);
+    let name = json!({"namespace": "kube-system", "name": "ms"});
+    let labels = json!({"kubernetes.io/service-name": "ms"});
+    let target = json!({"kind": "Pod", "namespace": "kube-system", "name": "ms"});
+    let mut objects: Vec<_> = (0..count).map(node).collect();
+    objects.extend([
+        json!({"kind": "Pod", "metadata": name, "spec": {"nodeName": last},
+               "status": {"phase": "Running", "podIPs": [{"ip": "10.42.255.9"}]}}),
+        json!({"kind": "Service", "metadata": name,
+               "spec": {"clusterIPs": ["10.43.0.5"], "ports": [{"port": 443, "nodePort": 30443}]}}),
+        json!({"kind": "EndpointSlice", "metadata": {"namespace": "kube-system", "labels": labels},
+               "ports": [{"port": 10250}],
+               "endpoints": [{"addresses": ["10.42.255.9"], "nodeName": last, "targetRef": target}]}),
+        json!({"kind": "APIService", "metadata": {"name": "v1beta1.metrics.k8s.io"}, "spec": {"service": name}}),
+    ]);
+    objects
+}
+
+fn planned(line: &str, objects: &[Value]) -> Result<Plan> {
+    let request = Line::parse_from(["check"].into_iter().chain(line.split(' '))).request;
+    plan(&request, &Inventory::new(objects), None)
+}
+
+fn connections(line: &str, objects: &[Value]) -> Vec<String> {
+    let attempts = planned(line, objects).unwrap().log.attempts;
+    attempts.iter().map(|attempt| format!("{} {}", attempt.client.name(), attempt.aim)).collect()
+}
+
+#[test]
+fn metrics_has_both_legs_and_tries_the_endpoint_beside_the_service() {
+    let expected = [
+        "n000 10.43.0.5:443",
+        "n000 10.42.255.9:10250",
+        "kube-system/ms 172.16.0.0:10250",
+        "kube-system/ms 172.16.0.1:10250",
+    ];
+    assert_eq!(connections("metrics", &cluster(2, None)), expected);
+}
+
+#[test]
+fn the_egress_mode_chooses_the_client() {
+    let target = "apiservice/v1beta1.metrics.k8s.io";
+    let tunnelled = cluster(2, Some(r#"["--egress-selector-mode","cluster"]"#));
+    assert_eq!(connections(target, &tunnelled), ["n001 10.42.255.9:10250", "n001 172.16.0.0:9345"]);
+
+    let by_default = cluster(2, Some("[]"));
+    assert_eq!(connections(target, &by_default), ["n000 10.43.0.5:443", "n000 10.42.255.9:10250"]);
+    assert!(planned(target, &by_default).unwrap().log.notes[0].contains("agent, was assumed"));
+    let gate = connections("cluster", &by_default);
+    for connection in ["n001 172.16.0.0:9345", "n001 127.0.0.1:10250", "n001 10.42.0.1/icmp"] {
+        assert!(gate.iter().any(|it| it == connection), "{connection} is not in {gate:?}");
+    }
+}
+
+#[test]
+fn a_big_cluster_is_sampled_and_says_so() {
+    let objects = cluster(200, None);
+    let sampled = planned("svc/kube-system/ms", &objects).unwrap();
+    assert_eq!(sampled.nodes.len(), SAMPLED_NODES + 2);
+    assert!(sampled.nodes.contains("n000") && sampled.nodes.contains("n199"));
+    assert!(sampled.log.not_tested[0].starts_with("188 of the 200 nodes"), "{:?}", sampled.log.not_tested);
+
+    let all = planned("metrics --all-nodes", &objects).unwrap();
+    assert_eq!((all.nodes.len(), all.log.attempts.len()), (200, 202));
+    assert!(all.selectors.len() <= 48 && all.selectors.contains(&"172.16.0.192/29:10250".to_owned()));
+}
+
+#[test]
+fn an_address_is_known_for_the_service_behind_it() {
+    let expected = ["n000 172.16.0.1:30443", "n000 10.42.255.9:10250"];
+    assert_eq!(connections("172.16.0.1:30443 --from node/n000", &cluster(2, None)), expected);
+}
+
+#[test]
+fn a_passive_check_sends_nothing_and_watches_every_node() {
+    let plan = planned("apiservice/v1beta1.metrics.k8s.io --passive", &cluster(4, None)).unwrap();
+    assert_eq!((plan.log.attempts.len(), plan.nodes.len()), (0, 4));
+    assert_eq!(plan.selectors, ["10.42.255.9:10250", "10.43.0.5:443"]);
+}
+
+#[test]
+fn a_callee_without_its_service_is_a_fault_and_a_typo_is_an_error() {
+    let mut objects = cluster(2, None);
+    let error = planned("svc/kube-system/ms:80", &objects).err().unwrap();
+    assert!(error.to_string().contains("it has 443/tcp"), "{error}");
+    objects.retain(|object| object["kind"] != "Service");
+    let defects = planned("metrics", &objects).unwrap().log.defects;
+    assert!(defects[0].why.contains("no Service kube-system/ms"), "{defects:?}");
+}

@@ -1,0 +1,46 @@
+//! What each node is doing, on standard error: a line that changes on a terminal, and one a step elsewhere.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use indicatif::{MultiProgress, ProgressBar};
+
+use crate::render::{self, clean};
+
+#[derive(Default)]
+pub struct Progress {
+    screen: MultiProgress,
+    lines: RefCell<BTreeMap<String, ProgressBar>>,
+}
+
+impl Progress {
+    pub fn node(&self, node: &str, step: &str) {
+        if self.screen.is_hidden() {
+            return render::error(format_args!("{node}: {step}"));
+        }
+        let mut lines = self.lines.borrow_mut();
+        let line = lines.entry(node.to_owned()).or_insert_with(|| {
+            let line = self.screen.add(ProgressBar::new_spinner());
+            line.enable_steady_tick(Duration::from_millis(120));
+            line
+        });
+        line.set_message(clean(&format!("{node}: {step}")).into_owned());
+    }
+
+    /// Takes the node's line away.
+    pub fn done(&self, node: &str) {
+        self.lines.borrow_mut().remove(node).inspect(|line| line.finish_and_clear());
+    }
+
+    /// A line that stays.
+    pub fn say(&self, message: &str) {
+        self.screen.suspend(|| render::error(message));
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.lines.get_mut().values().for_each(ProgressBar::finish_and_clear);
+    }
+}

@@ -1,0 +1,154 @@
+//! Finds each attempt's flow among the recorded ones, and settles what the two accounts disagree on.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use jiff::Timestamp;
+
+use super::{Attempt, Ending};
+use crate::diagnose::{Cause, Evidence, FlowReport, Outcome, Party, Verdict};
+use crate::path::Direction;
+use crate::recording::{Proto, Tuple};
+
+/// Each attempt's flow, in the attempts' order; and then the flows of others.
+pub fn claim(attempts: &[Attempt], flows: Vec<FlowReport>) -> (Vec<Option<FlowReport>>, Vec<FlowReport>) {
+    let mut by_source: BTreeMap<(Proto, SocketAddr), Vec<FlowReport>> = BTreeMap::new();
+    let mut others = Vec::new();
+    for flow in flows {
+        match flow.tuples.first().map(|tuple| (proto(tuple), tuple.source())) {
+            Some(source) => by_source.entry(source).or_default().push(flow),
+            None => others.push(flow),
+        }
+    }
+    let aimed_at: BTreeSet<IpAddr> = attempts.iter().map(|attempt| attempt.aim.address.ip()).collect();
+    let mut claim = |attempt: &Attempt| {
+        let flows = by_source.get_mut(&(attempt.aim.speech.proto(), attempt.seen.source?))?;
+        let aim = attempt.aim.address;
+        // Every node has the loopback address, so a source alone may be two clients'.
+        let here = |flow: &FlowReport| {
+            !flow.src.is_loopback() || flow.client.node.as_ref() == Some(&attempt.client.node)
+        };
+        let exact = |flow: &FlowReport| flow.dst == aim.ip() && flow.dport.unwrap_or(0) == aim.port();
+        // A Service's address is never seen where the client's node was not recorded, or translates in the socket.
+        let translated = |flow: &FlowReport| attempt.aim.node.is_none() && aimed_at.contains(&flow.dst);
+        let place = flows.iter().position(|flow| here(flow) && exact(flow));
+        let place = place.or_else(|| flows.iter().position(|flow| here(flow) && translated(flow)))?;
+        Some(flows.swap_remove(place))
+    };
+    let own = attempts.iter().map(&mut claim).collect();
+    others.extend(by_source.into_values().flatten());
+    (own, others)
+}
+
+fn proto(tuple: &Tuple) -> Proto {
+    if tuple.proto.is_icmp() { Proto::ICMP } else { tuple.proto }
+}
+
+/// The flow to report for an attempt. None where nothing was sent.
+pub fn flow(attempt: &Attempt, recorded: Option<FlowReport>, time: Timestamp) -> Option<FlowReport> {
+    let ending = &attempt.seen.ending;
+    if let Ending::NotTried(_) = ending {
+        return None;
+    }
+    let Some(mut flow) = recorded else {
+        return Some(unrecorded(attempt, time));
+    };
+    match flow.verdict.outcome {
+        Outcome::Delivered if ending.is_failure() => {
+            flow.verdict = by_client(attempt, flow.verdict.node.take());
+            if flow.verdict.outcome == Outcome::Unknown {
+                flow.verdict.why.push("The recordings show no packet of it that failed.".to_owned());
+            }
+        }
+        Outcome::Unknown
+            if matches!(ending, Ending::Answered | Ending::Silent | Ending::ServerFailure(_)) =>
+        {
+            flow.verdict = by_client(attempt, flow.server.node.clone());
+        }
+        Outcome::Unknown if ending.is_failure() => {
+            flow.verdict.why.insert(0, format!("The connection did fail: {ending}."));
+        }
+        _ => {}
+    }
+    Some(flow)
+}
+
+/// All that the client's own account supports.
+fn by_client(attempt: &Attempt, server_node: Option<String>) -> Verdict {
+    let ending = &attempt.seen.ending;
+    let (client_node, server_node) =
+        (Some(attempt.client.node.clone()), server_node.or(attempt.aim.node.clone()));
+    let (outcome, cause, node) = match ending {
+        Ending::Answered => (Outcome::Delivered, None, server_node),
+        Ending::Silent => (Outcome::Unanswered, Some(Cause::Application), server_node),
+        Ending::ServerFailure(_) => (Outcome::Refused, Some(Cause::Application), server_node),
+        Ending::NoRoute(_) => (Outcome::Refused, Some(Cause::NoRoute), client_node),
+        Ending::Refused(_) => (Outcome::Refused, None, None),
+        _ => (Outcome::Unknown, None, client_node),
+    };
+    let client = attempt.client.name();
+    Verdict {
+        outcome,
+        cause,
+        node,
+        direction: outcome.is_failure().then_some(Direction::Request),
+        // A lost reply looks like silence from the client's side.
+        evidence: if *ending == Ending::Silent { Evidence::Inferred } else { Evidence::Observed },
+        summary: format!("From {client} to {}, {ending}", attempt.aim),
+        why: Vec::new(),
+        fix: None,
+        fix_node: None,
+        kernel: None,
+        rule: None,
+        steps: Default::default(),
+        candidates: Vec::new(),
+        policies: Vec::new(),
+        admit: None,
+    }
+}
+
+fn unrecorded(attempt: &Attempt, time: Timestamp) -> FlowReport {
+    let Attempt { client, aim, seen, .. } = attempt;
+    let proto = aim.speech.proto();
+    let nobody: IpAddr =
+        if aim.address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let (src, dst) = (seen.source.map_or(nobody, |source| source.ip()), aim.address.ip());
+    let sport = seen.source.map(|source| source.port()).filter(|_| proto.has_ports());
+    let dport = proto.has_ports().then_some(aim.address.port());
+    let named = |kind: &str| Some(aim.name.strip_prefix(kind)?.split(' ').next()?.to_owned());
+
+    let mut verdict = by_client(attempt, None);
+    if verdict.outcome != Outcome::Delivered && verdict.cause != Some(Cause::NoRoute) {
+        verdict
+            .why
+            .push("No recording holds this connection, so there is only the client's word.".to_owned());
+    }
+    FlowReport {
+        proto: proto.to_string(),
+        src,
+        sport,
+        dst,
+        dport,
+        first_seen: time,
+        last_seen: time,
+        client: Party {
+            address: src,
+            port: sport,
+            node: Some(client.node.clone()),
+            pod: client.pod.clone(),
+            host_network: client.addresses.is_empty(),
+        },
+        server: Party {
+            address: dst,
+            port: dport,
+            node: aim.node.clone(),
+            pod: named("pod/"),
+            host_network: named("node/").is_some(),
+        },
+        service: named("svc/"),
+        verdict,
+        hops: Vec::new(),
+        tuples: Vec::new(),
+        is_final: true,
+    }
+}
