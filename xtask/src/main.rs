@@ -2,6 +2,7 @@
 
 mod architecture;
 mod build;
+mod cluster;
 mod debian;
 mod deny;
 mod dist;
@@ -27,6 +28,8 @@ enum Chore {
     Probes(probes::Args),
     /// Run a command on one of Debian's kernels, under emulation
     Vm(vm::Args),
+    /// Start a real Kubernetes cluster of three nodes, in namespaces with no way out
+    Cluster(cluster::Args),
     /// Run every test, as root
     Test(test::Args),
     /// Write a release to dist/: the static binary, a tarball, an image, an RPM and a krew manifest
@@ -40,6 +43,7 @@ fn run(chore: Chore) -> Result<ExitCode> {
         Chore::Build(args) => build::run(args),
         Chore::Probes(args) => probes::run(args),
         Chore::Vm(args) => vm::run(args),
+        Chore::Cluster(args) => cluster::run(args),
         Chore::Test(args) => test::run(args),
         Chore::Dist(args) => dist::run(args),
         Chore::Deny => deny::run(),

@@ -75,6 +75,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+/// The release's image with this program in it, under its usual name.
+pub fn image_of(podpath: &Path) -> Result<Vec<u8>> {
+    image::build(&[Entry::program("podpath", fs::read(podpath)?)], &format!("localhost/podpath:{VERSION}"))
+}
+
 /// Completions and man pages, as the binary itself writes them, at their places under /usr.
 fn manuals(podpath: &Path) -> Result<Vec<Entry>> {
     let mut files = Vec::new();

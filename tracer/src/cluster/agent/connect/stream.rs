@@ -26,8 +26,11 @@ pub fn converse(aim: &Aim, seen: &mut Seen) -> Step<Ending> {
     socket.set_tcp_nodelay(true).and(socket.set_read_timeout(Some(GLANCE))).map_err(not_tried)?;
     socket.set_write_timeout(Some(PATIENCE)).map_err(not_tried)?;
     let request = speech::request(aim, if is_local { 0 } else { segment + TAIL });
-    // A server that has closed already is found out by the read.
-    let _ = socket.send_with_flags(&request, libc::MSG_NOSIGNAL);
+    // One segment a call, for a virtual link passes an offloaded bundle whole, whatever its MTU.
+    for piece in request.chunks(segment.max(1)) {
+        // A server that has closed already is found out by the read.
+        let _ = socket.send_with_flags(piece, libc::MSG_NOSIGNAL);
+    }
 
     let (deadline, mut answer) = (Instant::now() + PATIENCE, Vec::new());
     let (mut closed, mut taken, mut whole) = (false, false, false);

@@ -1,0 +1,83 @@
+//! Fetches a real cluster's programs, and starts `podpath-cluster` (tests/src/bin) with them.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::{Command, ExitCode};
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use crate::architecture::Architecture;
+use crate::build::{self, Profile};
+use crate::debian::Release;
+use crate::dist;
+use crate::install::{self, Package};
+use crate::process::{Run, as_root, exit_code, search_path};
+
+const KUBERNETES: &[&str] = &["kubernetes-server=1.34", "kubernetes-client=1.34", "etcd"];
+/// The nodes' root file system. Installed on the machine itself, containerd and sshd would start there.
+const NODE_PACKAGES: &str = "busybox-static containerd coreutils dash iproute2 ipset iptables libpam-modules \
+                             mount nftables openssh-server runc sudo util-linux conntrack";
+const TOOLS: &[Package] = &[
+    Package::named("openssl"),
+    Package::new("strip", "binutils", "binutils"),
+    Package::new("ssh", "openssh-client", "openssh-clients"),
+    Package::new("unshare", "util-linux", "util-linux"),
+];
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Run the tests of `podpath check` there; COMMAND then selects among them
+    #[arg(long)]
+    test: bool,
+    /// What to run beside the cluster, which ends with it [default: a shell]
+    #[arg(last = true)]
+    command: Vec<OsString>,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    install::system(&[install::LAB, TOOLS].concat())?;
+    let kubernetes = install::conda("kubernetes", KUBERNETES)?;
+    let root = install::cached("cluster-node", NODE_PACKAGES, |root| {
+        let packages: Vec<_> = NODE_PACKAGES.split_whitespace().collect();
+        Release::open("bookworm", Architecture::HOST)?.unpack_with_dependencies(&packages, root)
+    })?;
+    let tests = args.test.then(tests).transpose()?;
+    let files = tempfile::tempdir()?;
+    let [podpath, image, cluster] = ["podpath", "image.tar", "cluster"].map(|name| files.path().join(name));
+    // Both are sent to every node, and most of an unoptimised program is its symbols.
+    Command::new("strip").arg(build::podpath(Profile::Dev)?).arg("-o").arg(&podpath).run()?;
+    Command::new("strip").arg(static_cluster()?).arg("-o").arg(&cluster).run()?;
+    fs::write(&image, dist::image_of(&podpath)?)?;
+
+    let mut up = as_root("env")?;
+    up.arg(format!("PATH={}", env::join_paths(search_path())?.display()));
+    up.arg(cluster).arg("up").arg("--kubernetes").arg(kubernetes).arg("--root").arg(root);
+    up.arg("--podpath").arg(podpath).arg("--image").arg(image).arg("--");
+    if let Some(tests) = tests {
+        up.arg(tests).arg("--test-threads=1");
+    }
+    Ok(exit_code(up.args(args.command).current_dir(build::root()).finish()?))
+}
+
+/// It also runs on the nodes as their CNI plugin, and in their pods as the servers.
+fn static_cluster() -> Result<PathBuf> {
+    let mut cargo = build::cargo();
+    cargo.args(["rustc", "--package", "podpath-tests", "--bin", "podpath-cluster"]);
+    executable(cargo, "podpath-cluster", &["--", "-C", "target-feature=+crt-static"])
+}
+
+fn tests() -> Result<PathBuf> {
+    let mut cargo = build::cargo();
+    cargo.args(["test", "--workspace", "--no-run", "--test", "cluster"]);
+    executable(cargo, "cluster", &[])
+}
+
+fn executable(mut cargo: Command, target: &str, last: &[&str]) -> Result<PathBuf> {
+    let messages = cargo.args(["--locked", "--message-format=json-render-diagnostics"]).args(last).read()?;
+    let messages = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    let mut own = messages.filter(|message| message["target"]["name"] == target);
+    let path = own.find_map(|message| message["executable"].as_str().map(PathBuf::from));
+    path.with_context(|| format!("cargo built no {target}"))
+}
