@@ -4,6 +4,7 @@ mod architecture;
 mod build;
 mod cluster;
 mod debian;
+mod demo;
 mod deny;
 mod dist;
 mod install;
@@ -22,6 +23,8 @@ use clap::Parser;
 #[command(about = "podpath's chores. Each installs what it lacks, and says so first.")]
 #[command(after_help = "Set PODPATH_BIN to use that podpath instead of building one.")]
 enum Chore {
+    /// Trace the metrics-server incident on three nodes, apply the fix, and trace again
+    Demo,
     /// Build a static podpath and print its path
     Build(build::Args),
     /// Rebuild the BPF object from tracer-ebpf/ and common/
@@ -40,6 +43,7 @@ enum Chore {
 
 fn run(chore: Chore) -> Result<ExitCode> {
     match chore {
+        Chore::Demo => demo::run(),
         Chore::Build(args) => build::run(args),
         Chore::Probes(args) => probes::run(args),
         Chore::Vm(args) => vm::run(args),

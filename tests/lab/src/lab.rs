@@ -145,7 +145,7 @@ impl Lab {
         nodes: &[impl AsRef<str>],
         args: &[impl AsRef<str>],
     ) -> Result<Recording> {
-        let mut recording = Recording { traces: Vec::new(), files: Vec::new() };
+        let mut recording = Recording { traces: Vec::new(), files: Vec::new(), podpath: podpath.clone() };
         for node in nodes.iter().map(AsRef::as_ref) {
             let file = self.scratch.path().join(format!("{node}.podpath"));
             let path = file.to_string_lossy();
@@ -163,9 +163,17 @@ impl Lab {
 pub struct Recording {
     pub traces: Vec<Trace>,
     pub files: Vec<PathBuf>,
+    podpath: Podpath,
 }
 
 impl Recording {
+    /// What `podpath inspect` prints of the files, as far as they are written.
+    pub fn so_far(&self) -> Result<String> {
+        let inspect =
+            |file: &PathBuf| Ok(self.podpath.run(None, &["inspect".as_ref(), file.as_os_str()])?.stdout);
+        self.files.iter().map(inspect).collect()
+    }
+
     /// Ends the traces, and returns their files.
     pub fn stop(self) -> Result<Vec<PathBuf>> {
         Ok(self.finish()?.0)

@@ -199,7 +199,9 @@ impl Flow {
 
     /// A hop on this node is this event, such as `hook_drop`, of a netfilter hook.
     pub fn hook(self, node: &str, hook: &str, event: &str) -> Self {
-        self.check(Check::Hop([("node", node), ("hook", hook), ("event", event)].map(|(key, it)| (key, it.into()))))
+        self.check(Check::Hop(
+            [("node", node), ("hook", hook), ("event", event)].map(|(key, it)| (key, it.into())),
+        ))
     }
 
     fn check(mut self, check: Check) -> Self {

@@ -1,6 +1,7 @@
 //! Holds a JSON report against what the clients sent and what their scenario expects.
 
 use std::collections::BTreeSet;
+use std::net::SocketAddr;
 
 use anyhow::Result;
 use serde_json::Value;
@@ -53,6 +54,10 @@ impl<'a> Sent<'a> {
         !self.expects("delivered") && !self.expects("unknown")
     }
 
+    fn ends(&self) -> (SocketAddr, SocketAddr) {
+        (self.attempt.from, self.attempt.to)
+    }
+
     /// A flow is named by the addresses that its client used.
     pub fn is(&self, flow: &Value) -> bool {
         let Attempt { from, to, .. } = self.attempt;
@@ -83,8 +88,10 @@ pub(super) fn report(run: &Finished, sent: &[Sent<'_>], depth: Depth, stage: &St
     let flows = flows_of(&report);
     for one in sent {
         let name = format!("{} → {}", one.flow.from, one.attempt.to);
+        // In a long run the kernel gives a later client the same port.
+        let twins = sent.iter().filter(|other| other.ends() == one.ends()).count();
         match flows.iter().filter(|flow| one.is(flow)).collect::<Vec<_>>()[..] {
-            [flow] => {
+            [flow, ref others @ ..] if others.len() < twins => {
                 let checks = one.checks.iter().filter(|check| depth == Depth::Whole || check.is_gist());
                 let wrong: Vec<_> = checks.filter_map(|check| check.complaint(flow, stage)).collect();
                 if !wrong.is_empty() {

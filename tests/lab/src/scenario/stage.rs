@@ -60,6 +60,12 @@ impl Stage {
         })
     }
 
+    /// Waits until a running trace has written this text to its recording, as part of a snapshot.
+    pub fn wait_until_recorded(&self, text: &str) -> Result<()> {
+        let (Some(recording), text) = (&self.recording, self.fill(text)?) else { return Ok(()) };
+        wait_until(&format!("a running trace to record `{text}`"), || Ok(recording.so_far()?.contains(&text)))
+    }
+
     /// Sets a sysctl of the whole machine until the scenario ends. Only a disposable VM allows that.
     pub fn machine_sysctl(&self, name: &str, value: &str) -> Result<()> {
         ensure!(needs::disposable(), "{name} holds for the whole machine, so the lab does not set it");

@@ -167,7 +167,8 @@ fn hard_to_name() -> Vec<Scenario> {
             .start_traces()
             .run(B, format!("<iptables> -I FORWARD {TO_WEB} -m comment --comment nightly -j DROP"))
             .flow(by_first_rule(from(CLIENT), B, "filter", "FORWARD").rule_says("nightly"))
-            .step(|stage| stage.wait_for_live_verdict("nightly"))
+            .step(|stage| stage.wait_for_live_verdict("dropped on node-b"))
+            .step(|stage| stage.wait_until_recorded("nightly"))
             .run(B, "<iptables> -D FORWARD 1")
             .flow(from(CLIENT).delivered(B))
             .unmendable(),

@@ -177,7 +177,7 @@ fn semantics() -> Vec<Scenario> {
             .start_traces()
             .step(|stage| stage.lab.add_pod(Pod::new("shop/job", B)).and_then(|()| stage.lab.sync()))
             .flow(denied(from(CLIENT).to("job", 8080), B).rule("<backend>", "filter", "cali-tw-<job.veth>"))
-            .step(|stage| stage.wait_for_live_verdict(NAME))
+            .step(|stage| stage.wait_until_recorded("cali-tw-<job.veth>"))
             .step(|stage| stage.lab.remove_pod("job").and_then(|()| stage.lab.sync()))
             .unmendable(),
     ]

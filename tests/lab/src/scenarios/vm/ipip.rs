@@ -7,7 +7,8 @@ use crate::{FABRIC, Wiring};
 pub fn all() -> Vec<Scenario> {
     let scenarios = [
         healthy::pod_to_pod().behind_service(),
-        Scenario::new("host-to-pod", "the node sends from its tunnel address").flow(from(A).delivered(B).via(&[A, B])),
+        Scenario::new("host-to-pod", "the node sends from its tunnel address")
+            .flow(from(A).delivered(B).via(&[A, B])),
         policy::ingress_denied().core(),
         firewall::reply_dropped(),
         Scenario::new("underlay-eats-tunnel", "a security group passes only TCP, UDP and ICMP")
@@ -15,7 +16,13 @@ pub fn all() -> Vec<Scenario> {
             .flow(from(CLIENT).lost("underlay", A).summary_says("IP protocol 4").summary_says(B)),
         Scenario::new("tunnel-packet-dropped", "the server's node drops the packet around the flow's")
             .run(B, "<iptables> -I INPUT -p 4 -j DROP")
-            .flow(from(CLIENT).dropped("firewall", B).rule("<backend>", "filter", "INPUT").index(1).mended_on(B)),
+            .flow(
+                from(CLIENT)
+                    .dropped("firewall", B)
+                    .rule("<backend>", "filter", "INPUT")
+                    .index(1)
+                    .mended_on(B),
+            ),
         Scenario::new("tunnel-down", "the tunnel is down, and the default route remains")
             .run(A, "ip link set <tunnel> down")
             .flow(from(CLIENT).lost("no_route", A).says("<tunnel>")),

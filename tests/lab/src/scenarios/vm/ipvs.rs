@@ -10,7 +10,8 @@ const WIRING: Wiring = Wiring { links: &["veth", "vxlan", "dummy"], ..Wiring::CA
 pub fn all() -> Vec<Scenario> {
     let scenarios = [
         healthy::pod_to_pod(),
-        Scenario::new("host-to-service", "translated, masqueraded and tunnelled").flow(from(A).delivered(B).via(&[A, B])),
+        Scenario::new("host-to-service", "translated, masqueraded and tunnelled")
+            .flow(from(A).delivered(B).via(&[A, B])),
         policy::ingress_denied(),
         // No rule leads to the backend, and still the conntrack entry that does is not stale.
         policy::ingress_denied().also("udp").over_udp(),
@@ -18,9 +19,14 @@ pub fn all() -> Vec<Scenario> {
         server::no_listener(),
         server::no_endpoints().flow(from(A).refused("no_endpoints", A).summary_says("shop/web")).core(),
         Scenario::new("wrong-service-port", "the client dials the pod's port at the Service's address")
-            .flow(from(CLIENT).to("svc/web", 8080).refused("firewall", A).rule("<backend>", "filter", "KUBE-IPVS-FILTER"))
+            .flow(from(CLIENT).to("svc/web", 8080).refused("firewall", A).rule(
+                "<backend>",
+                "filter",
+                "KUBE-IPVS-FILTER",
+            ))
             .unmendable(),
     ];
-    let with_ipvs = |it: Scenario| it.behind_service().proxy(Proxy::Ipvs).needs("IPVS in the kernel", "ipvsadm --list");
+    let with_ipvs =
+        |it: Scenario| it.behind_service().proxy(Proxy::Ipvs).needs("IPVS in the kernel", "ipvsadm --list");
     wirings::on("ipvs", WIRING, scenarios.map(with_ipvs))
 }

@@ -20,7 +20,9 @@ fn conntrack_table(name: &str, about: &str, max: u32) -> Scenario {
 
 /// B has neighbours that stay reachable, which the kernel does not give up either. The limit is for all namespaces.
 fn neighbour_table(name: &str, about: &str, max: u32) -> Scenario {
-    let neighbour = |n| format!("neighbour add 192.0.2.{n} lladdr 02:00:00:00:01:{n:02x} dev <node-b.nic> nud reachable\n");
+    let neighbour = |n| {
+        format!("neighbour add 192.0.2.{n} lladdr 02:00:00:00:01:{n:02x} dev <node-b.nic> nud reachable\n")
+    };
     Scenario::new(name, about)
         .machine_wide()
         .run(B, "sysctl net.ipv4.neigh.<node-b.nic>.base_reachable_time_ms=3600000")
@@ -32,7 +34,8 @@ fn neighbour_table(name: &str, about: &str, max: u32) -> Scenario {
 
 /// Two queries are masqueraded, and both wait in a queue before either's entry is in the table.
 fn race(name: &str, about: &str, ports: &str) -> Scenario {
-    let queue = "nft 'add table inet race; add chain inet race late { type filter hook postrouting priority 200; }'
+    let queue =
+        "nft 'add table inet race; add chain inet race late { type filter hook postrouting priority 200; }'
         nft add rule inet race late udp dport 53 queue num 0 bypass";
     Scenario::new(name, about)
         .needs("NFQUEUE in the kernel", queue)
@@ -50,7 +53,8 @@ fn race(name: &str, about: &str, ports: &str) -> Scenario {
 
 pub fn all() -> Vec<Scenario> {
     let queries = || from(CLIENT).to(B, 53).client(Client::dns).times(2);
-    let no_room = |place, node| from(place).dropped("neighbour", node).summary_says("full").says("gc_thresh3");
+    let no_room =
+        |place, node| from(place).dropped("neighbour", node).summary_says("full").says("gc_thresh3");
     vec![
         conntrack_table("conntrack-full", "there is no room for a new connection's entry", ENTRIES)
             .flow(
@@ -61,11 +65,17 @@ pub fn all() -> Vec<Scenario> {
                     .mended_on(B),
             )
             .core(),
-        conntrack_table("conntrack-nearly-full", "there is just room", ENTRIES + 4).flow(from(CLIENT).delivered(B)),
-        neighbour_table("neighbour-table-full", "there is no room for the next hop, in a pod or on a node", ENTRIES)
-            .flow(no_room(CLIENT, A).mended_on(A))
-            .flow(no_room(B, B).mended_on(B)),
-        neighbour_table("neighbour-table-roomy", "there is room for every hop", ENTRIES * 4).flow(from(CLIENT).delivered(B)),
+        conntrack_table("conntrack-nearly-full", "there is just room", ENTRIES + 4)
+            .flow(from(CLIENT).delivered(B)),
+        neighbour_table(
+            "neighbour-table-full",
+            "there is no room for the next hop, in a pod or on a node",
+            ENTRIES,
+        )
+        .flow(no_room(CLIENT, A).mended_on(A))
+        .flow(no_room(B, B).mended_on(B)),
+        neighbour_table("neighbour-table-roomy", "there is room for every hop", ENTRIES * 4)
+            .flow(from(CLIENT).delivered(B)),
         race("conntrack-clash", "two DNS queries at once are given one NAT port", "--to-ports 40000")
             .flow(queries().sometimes().dropped("conntrack_clash", A).lacks("/verdict/rule")),
         race("conntrack-no-clash", "each gets a port of its own", "").flow(queries().delivered(B)),

@@ -22,7 +22,11 @@ impl Queue {
         queue.send(libc::NFQNL_MSG_CONFIG, libc::NFQA_CFG_CMD, &[libc::NFQNL_CFG_CMD_BIND as u8, 0, 0, 0])?;
         let error = queue.receive()?.get(NETLINK_HEADER..NETLINK_HEADER + 4).map(<[u8]>::to_vec);
         ensure!(error.as_deref() == Some(&[0; 4]), "the kernel refuses a reader for netfilter's queue");
-        queue.send(libc::NFQNL_MSG_CONFIG, libc::NFQA_CFG_PARAMS, &[0, 0, 0, 0, libc::NFQNL_COPY_META as u8])?;
+        queue.send(
+            libc::NFQNL_MSG_CONFIG,
+            libc::NFQA_CFG_PARAMS,
+            &[0, 0, 0, 0, libc::NFQNL_COPY_META as u8],
+        )?;
         queue.receive()?;
         Ok(queue)
     }

@@ -1,0 +1,4 @@
+//! The scenarios on this machine's kernel, and the means by which they are judged.
+
+mod lab;
+mod verify;
