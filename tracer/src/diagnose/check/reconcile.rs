@@ -95,9 +95,11 @@ fn by_client(attempt: &Attempt, server_node: Option<String>) -> Verdict {
         // A lost reply looks like silence from the client's side.
         evidence: if *ending == Ending::Silent { Evidence::Inferred } else { Evidence::Observed },
         summary: format!("From {client} to {}, {ending}", attempt.aim),
+        clause: None,
         why: Vec::new(),
         fix: None,
         fix_node: None,
+        fix_note: None,
         kernel: None,
         rule: None,
         steps: Default::default(),
