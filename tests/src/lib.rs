@@ -1,10 +1,13 @@
 //! What the tests in `tests/` share.
 
 pub mod pair;
+mod schema;
 pub mod surroundings;
 
 use std::io::Write;
 use std::path::PathBuf;
+
+pub use schema::hold_to_schema;
 
 /// The binary under test: `PODPATH_BIN`, or else the one that cargo built beside this test.
 pub fn podpath() -> PathBuf {
