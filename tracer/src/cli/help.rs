@@ -119,7 +119,8 @@ pub fn command() -> Command {
         format!("{style}{title}:{style:#}\n{}", text.trim_end())
     };
     let overview = [section("Examples", &listed(OVERVIEW)), section("Exit codes", EXIT_CODES)].join("\n\n");
-    EXAMPLES.iter().fold(Cli::command().after_help(overview), |command, (name, examples)| {
+    let root = Cli::command().term_width(render::Terminal::detect().width).after_help(overview);
+    EXAMPLES.iter().fold(root, |command, (name, examples)| {
         command
             .mut_subcommand(name, |subcommand| subcommand.after_help(section("Examples", &listed(examples))))
     })

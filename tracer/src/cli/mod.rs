@@ -60,7 +60,15 @@ enum Command {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    let cli = Cli::from_arg_matches(&help::command().get_matches()).unwrap_or_else(|error| error.exit());
+    let cli = match help::command().try_get_matches().and_then(|matches| Cli::from_arg_matches(&matches)) {
+        Ok(cli) => cli,
+        // It quotes the argument, which may be a file's name from elsewhere.
+        Err(error) if error.use_stderr() => {
+            error.to_string().lines().for_each(|line| eprintln!("{}", render::clean(line)));
+            return ExitCode::from(2);
+        }
+        Err(help) => help.exit(),
+    };
     let result = match cli.command {
         Command::Check(args) => check::run(args),
         Command::Trace(args) => trace::run(args),

@@ -130,7 +130,9 @@ impl Manifest<'_> {
             },
             "spec": spec,
         });
-        Ok(text + &serde_saphyr::to_string(&manifest).map_err(io::Error::other)?)
+        // No valid label has a character that needs cleaning.
+        let yaml = serde_saphyr::to_string(&manifest).map_err(io::Error::other)?;
+        Ok(yaml.lines().fold(text, |text, line| text + &clean(line) + "\n"))
     }
 
     fn spec(&self) -> Value {

@@ -27,7 +27,6 @@ pub use json::json;
 pub use page::{Page, Tone};
 pub use stream::{Stream, Written};
 pub use terminal::{Terminal, clean, error, stdout, warn};
-pub use text::rules;
 
 use crate::diagnose::Report;
 

@@ -1,0 +1,20 @@
+//! Each format of a report, made from real recordings and read by the program that it is meant for.
+
+mod browser;
+mod fix;
+mod html;
+mod incident;
+mod json;
+mod pcapng;
+mod terminal;
+
+use std::process::Command;
+
+/// Whether the program is installed. If not, the test is counted as skipped.
+fn has(program: &str) -> bool {
+    let found = Command::new(program).arg("--version").output().is_ok();
+    if !found {
+        podpath_tests::skip(program);
+    }
+    found
+}
