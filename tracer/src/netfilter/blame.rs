@@ -3,7 +3,7 @@
 
 use foldhash::HashSet;
 
-use super::identity::{Counters, Identities};
+use super::identity::Counters;
 use super::replay::{End, Walked, walk};
 use super::{Backend, Decision, Ending, Query, RuleRef, Ruleset};
 use crate::recording::{Mark, Tuple};
@@ -60,7 +60,7 @@ pub fn blame(before: Option<&Ruleset>, after: &Ruleset, query: &Query<'_>, seen:
     let rulesets = [Some(after), before.filter(|_| changed)];
     let walks: Vec<Walked<'_>> =
         rulesets.into_iter().flatten().map(|rules| walk(rules, query, true)).collect();
-    let counters = before.map(|before| Counters::new(before, after));
+    let counters = before.map(|before| Counters { before, after });
     let mut notes = Vec::new();
     if changed {
         notes.push(
@@ -71,11 +71,10 @@ pub fn blame(before: Option<&Ruleset>, after: &Ruleset, query: &Query<'_>, seen:
     let mut suspects = Vec::new();
     let mut blind = false;
     for walked in &walks {
-        let mut identities = Identities::new(walked.ruleset);
         for end in &walked.ends {
             match end.place {
                 Some(place) if end.result.discards() => {
-                    let identity = identities.of(place);
+                    let identity = walked.ruleset.identity(place);
                     let delta = counters.as_ref().and_then(|counters| counters.delta(identity));
                     suspects.push(Suspect { walked, end, identity, delta });
                 }
@@ -106,9 +105,12 @@ pub fn blame(before: Option<&Ruleset>, after: &Ruleset, query: &Query<'_>, seen:
     if distinct(&suspects) > 1 || blind || !fits {
         basis = Basis::Counters;
     }
-    // Rewriting a chain resets its counters, so after a change a counter that stands still proves nothing.
-    let counted = narrow(&mut suspects, |suspect| changed || suspect.delta != Some(0));
-    let rose = narrow(&mut suspects, |suspect| suspect.delta.is_some_and(|delta| delta > 0));
+    // Only a counter that stood still clears a rule. One that rose may have counted other packets, so it does not
+    // clear a rule that has no counter.
+    let counted = narrow(&mut suspects, |suspect| suspect.delta != Some(0));
+    let has_risen = |suspect: &Suspect<'_>| suspect.delta.is_some_and(|delta| delta > 0);
+    let rose = suspects.iter().any(has_risen);
+    suspects.sort_by_key(|suspect| !has_risen(suspect));
 
     let mut listed = HashSet::default();
     suspects.retain(|suspect| listed.insert(suspect.identity));

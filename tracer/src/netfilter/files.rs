@@ -7,6 +7,7 @@ use anyhow::{anyhow, bail, ensure};
 
 use super::model::Gap;
 use super::parse::{Dumps, NftTable, Run};
+use super::saved::untangle;
 use super::{Backend, Family, HookPoint, Ruleset, Table, read_saved};
 
 const FILTER_HOOKS: [HookPoint; 3] = [HookPoint::Input, HookPoint::Forward, HookPoint::Output];
@@ -23,7 +24,7 @@ pub struct SavedFile {
 impl SavedFile {
     pub fn read(path: &Path) -> anyhow::Result<Self> {
         let name = if path == Path::new("-") { "standard input".into() } else { path.display().to_string() };
-        Ok(Self { name, text: read_saved(path)? })
+        Ok(Self { name, text: untangle(read_saved(path)?) })
     }
 }
 
@@ -90,7 +91,7 @@ impl Ruleset {
         let has_rules = run.tables.iter().any(|listing| listing.table.chains().any(|chain| !chain.is_idle()));
         let ipv6 = run.ipv6().unwrap_or(asked_ipv6);
         if run.ipv6().is_none() && stated_elsewhere {
-            if has_rules {
+            if has_rules && self.gaps.is_empty() {
                 let why = "two dumps have the same table, and one doesn't say if it is of IPv4 or IPv6: run `iptables-save` and `ip6tables-save`";
                 self.add_gap(ipv6, None, why.into());
             }
@@ -181,9 +182,13 @@ impl Ruleset {
                 .push("The dump lacks its closing line, and is taken to have no further table.".into());
         }
         if doubts.backend {
-            self.premises.push("The dump doesn't say whether iptables-nft or iptables-legacy wrote it; the answer is the same.".into());
+            self.premises.push("The dump doesn't say which iptables wrote it. It is taken for iptables-nft; legacy gives the same result.".into());
         }
         gaps.into_iter().for_each(|(hook, why)| self.add_gap(ipv6, hook, why));
+        if self.gaps.iter().any(|gap| gap.family.sees(ipv6) && gap.hook.is_none()) {
+            // There is no answer that they could qualify.
+            self.premises.clear();
+        }
     }
 }
 

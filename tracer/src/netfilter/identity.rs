@@ -2,6 +2,7 @@
 //! the time, so across snapshots a rule is known by its chain and text, never by its position.
 
 use std::hash::BuildHasher;
+use std::sync::OnceLock;
 
 use foldhash::HashMap;
 use foldhash::quality::FixedState;
@@ -18,6 +19,15 @@ pub struct Place {
     pub rule: Option<usize>,
 }
 
+/// What takes a pass over a whole ruleset. A report asks once for each dropped flow, so each is kept.
+#[derive(Debug, Default)]
+pub struct Derived {
+    base_chains: OnceLock<Vec<Place>>,
+    fingerprint: OnceLock<u64>,
+    /// By identity, the place and the count of each rule and policy that drops and has a counter.
+    drop_counts: OnceLock<HashMap<u64, (Place, u64)>>,
+}
+
 impl Ruleset {
     pub(super) fn table_at(&self, place: Place) -> &Table {
         &self.tables[place.table]
@@ -31,15 +41,18 @@ impl Ruleset {
         self.chain_at(place).rules.get(place.rule?)
     }
 
-    fn chains(&self) -> impl Iterator<Item = (Place, &Table, &Chain)> {
+    fn chains(&self) -> impl Iterator<Item = (Place, &Chain)> {
         self.tables.iter().enumerate().flat_map(|(index, table)| {
             let place = move |chain| Place { table: index, chain: ChainId(chain), rule: None };
-            table.chains.iter().enumerate().map(move |(id, chain)| (place(id), table, chain))
+            table.chains.iter().enumerate().map(move |(id, chain)| (place(id), chain))
         })
     }
 
     pub(super) fn base_chains(&self) -> impl Iterator<Item = (Place, &Table, &Base)> {
-        self.chains().filter_map(|(place, table, chain)| Some((place, table, chain.base.as_ref()?)))
+        let find =
+            || self.chains().filter(|(_, chain)| chain.base.is_some()).map(|(place, _)| place).collect();
+        let places = self.derived.base_chains.get_or_init(find).iter();
+        places.filter_map(|&place| Some((place, self.table_at(place), self.chain_at(place).base.as_ref()?)))
     }
 
     pub(super) fn rule_ref(&self, place: Place, hook: Option<HookPoint>) -> RuleRef {
@@ -66,14 +79,33 @@ impl Ruleset {
     }
 
     /// Whether any rule, policy or set member differs. Counters don't count, nor does the order of the chains.
-    pub fn differs_from(&self, other: &Self) -> bool {
+    pub(super) fn differs_from(&self, other: &Self) -> bool {
         self.fingerprint() != other.fingerprint()
     }
 
     fn fingerprint(&self) -> u64 {
         let tables = self.tables.iter().filter_map(|table| Some(hash((table.key(), table.fingerprint()?))));
         let ipsets = self.ipsets.iter().map(|(name, set)| hash((name, set.fingerprint())));
-        tables.chain(ipsets).fold(0, u64::wrapping_add)
+        *self.derived.fingerprint.get_or_init(|| tables.chain(ipsets).fold(0, u64::wrapping_add))
+    }
+
+    /// A number for the rule that is the same in every snapshot.
+    pub(super) fn identity(&self, place: Place) -> u64 {
+        let (table, chain) = (self.table_at(place), self.chain_at(place));
+        let own = place.rule.and_then(|index| chain.identities().get(index));
+        hash((table.key(), &chain.name, own))
+    }
+
+    fn drop_counts(&self) -> &HashMap<u64, (Place, u64)> {
+        self.derived.drop_counts.get_or_init(|| {
+            let places = self.chains().flat_map(|(place, chain)| {
+                let rules = chain.rules.iter().enumerate().filter(|(_, rule)| rule.discards());
+                let policy = chain.base.as_ref().filter(|base| base.drops).map(|_| place);
+                rules.map(move |(index, _)| Place { rule: Some(index), ..place }).chain(policy)
+            });
+            let counted = places.filter_map(|place| Some((place, self.counter_at(place)?)));
+            counted.map(|(place, count)| (self.identity(place), (place, count))).collect()
+        })
     }
 }
 
@@ -90,6 +122,18 @@ impl Table {
             hash((self.dormant, &chain.name, base, rules))
         });
         chains.chain(self.sets.iter().map(members_hash)).reduce(u64::wrapping_add)
+    }
+}
+
+impl Chain {
+    /// Rules of the same text are told apart by their order.
+    fn identities(&self) -> &[u64] {
+        self.identities.get_or_init(|| {
+            let mut repeats: HashMap<u64, usize> = HashMap::default();
+            let identity =
+                |text| hash((text, *repeats.entry(text).and_modify(|count| *count += 1).or_default()));
+            self.rules.iter().map(text_hash).map(identity).collect()
+        })
     }
 }
 
@@ -110,9 +154,11 @@ fn hash(value: impl std::hash::Hash) -> u64 {
 /// nft prints a rule's counters and used quota within its text.
 fn text_hash(rule: &Rule) -> u64 {
     let mut previous = "";
-    let words = rule.text.split_ascii_whitespace();
     let kept =
-        words.filter(|word| !matches!(std::mem::replace(&mut previous, word), "packets" | "bytes" | "used"));
+        rule.text.split_ascii_whitespace().filter(|word| match std::mem::replace(&mut previous, word) {
+            "packets" | "bytes" => !word.starts_with(|c: char| c.is_ascii_digit()),
+            other => other != "used",
+        });
     kept.fold(0, |so_far, word| hash((so_far, word)))
 }
 
@@ -125,82 +171,48 @@ fn members_hash(set: &Set) -> u64 {
     })
 }
 
-/// Gives each rule a number that is the same in every snapshot.
-pub struct Identities<'a> {
-    ruleset: &'a Ruleset,
-    chains: HashMap<Place, Vec<u64>>,
-}
-
-impl<'a> Identities<'a> {
-    pub fn new(ruleset: &'a Ruleset) -> Self {
-        Self { ruleset, chains: HashMap::default() }
-    }
-
-    pub fn of(&mut self, place: Place) -> u64 {
-        let (table, chain) = (self.ruleset.table_at(place), self.ruleset.chain_at(place));
-        let of_chain = hash((table.key(), &chain.name));
-        let Some(index) = place.rule else { return of_chain };
-        let rules = self.chains.entry(Place { rule: None, ..place }).or_insert_with(|| {
-            // Rules of the same text are told apart by their order.
-            let mut repeats: HashMap<u64, usize> = HashMap::default();
-            let identity = |text| {
-                hash((of_chain, text, *repeats.entry(text).and_modify(|count| *count += 1).or_default()))
-            };
-            chain.rules.iter().map(text_hash).map(identity).collect()
-        });
-        rules.get(index).copied().unwrap_or(of_chain)
-    }
-}
-
 /// How far the counters of dropping rules and policies rose between two snapshots.
+#[derive(Clone, Copy)]
 pub struct Counters<'a> {
-    after: &'a Ruleset,
-    risen: HashMap<u64, (Place, u64)>,
+    pub before: &'a Ruleset,
+    pub after: &'a Ruleset,
 }
 
-impl<'a> Counters<'a> {
-    pub fn new(before: &Ruleset, after: &'a Ruleset) -> Self {
-        let earlier: HashMap<u64, u64> =
-            dropping(before).map(|(identity, _, count)| (identity, count)).collect();
-        let risen = dropping(after).filter_map(|(identity, place, count)| {
-            let table = after.table_at(place);
-            // A table that was unread before may have counted for days.
-            let is_new =
-                before.gaps.is_empty() || before.table(table.backend, table.family, &table.name).is_some();
-            let start = earlier.get(&identity).copied().or(is_new.then_some(0))?;
-            Some((identity, (place, count.checked_sub(start)?)))
-        });
-        Self { after, risen: risen.collect() }
-    }
-
-    /// `None` where the rule has no counter, is gone, or its counter was reset.
+impl Counters<'_> {
+    /// `None` where the rule has no counter, is gone, or its counter was or may have been reset.
     pub fn delta(&self, identity: u64) -> Option<u64> {
-        self.risen.get(&identity).map(|&(_, delta)| delta)
+        let &(place, count) = self.after.drop_counts().get(&identity)?;
+        let (table, chain) = (self.after.table_at(place), self.after.chain_at(place));
+        let earlier_table = self.before.table(table.backend, table.family, &table.name);
+        let start = match self.before.drop_counts().get(&identity) {
+            Some(&(_, start)) => start,
+            // A table that was unread before may have counted for days.
+            None if earlier_table.is_none() && !self.before.gaps.is_empty() => return None,
+            None => 0,
+        };
+        // Writing a chain again zeroes its counters, and kube-proxy writes its own at every sync, changed or not.
+        let may_be_reset = || {
+            let earlier = earlier_table.and_then(|table| table.chain(&chain.name));
+            chain.name.starts_with("KUBE-")
+                || earlier.is_none_or(|earlier| earlier.identities() != chain.identities())
+        };
+        count.checked_sub(start).filter(|_| count > 0 || !may_be_reset())
     }
 
     /// The busiest first.
     pub fn moved(&self, ipv6: bool) -> impl Iterator<Item = RuleRef> {
-        let mut moved: Vec<(Place, u64)> = self
-            .risen
-            .values()
-            .copied()
-            .filter(|&(place, delta)| delta > 0 && self.after.table_at(place).family.sees(ipv6))
-            .collect();
+        let after = self.after;
+        let counted = after
+            .drop_counts()
+            .iter()
+            .filter(|(_, (place, count))| *count > 0 && after.table_at(*place).family.sees(ipv6));
+        let risen = counted.filter_map(|(&identity, &(place, _))| {
+            Some((place, self.delta(identity).filter(|&delta| delta > 0)?))
+        });
+        let mut moved: Vec<(Place, u64)> = risen.collect();
         moved.sort_by_key(|&(place, delta)| (std::cmp::Reverse(delta), place));
         moved
             .into_iter()
-            .map(|(place, delta)| RuleRef { counter_delta: Some(delta), ..self.after.rule_ref(place, None) })
+            .map(move |(place, delta)| RuleRef { counter_delta: Some(delta), ..after.rule_ref(place, None) })
     }
-}
-
-/// The identity, place and count of each rule and policy that drops and has a counter.
-fn dropping(ruleset: &Ruleset) -> impl Iterator<Item = (u64, Place, u64)> {
-    let places = ruleset.chains().flat_map(|(place, _, chain)| {
-        let rules = chain.rules.iter().enumerate().filter(|(_, rule)| rule.discards());
-        let policy = chain.base.as_ref().filter(|base| base.drops).map(|_| place);
-        rules.map(move |(index, _)| Place { rule: Some(index), ..place }).chain(policy)
-    });
-    let mut identities = Identities::new(ruleset);
-    places
-        .filter_map(move |place| ruleset.counter_at(place).map(|count| (identities.of(place), place, count)))
 }

@@ -2,7 +2,7 @@
 
 use super::model::Gap;
 use super::parse::{Dumps, Listing, NftTable};
-use super::{Backend, Family, Ruleset, Table};
+use super::{Backend, Chain, Family, Ruleset, Table};
 use crate::recording::{DumpSource, Firewall};
 
 impl Ruleset {
@@ -40,21 +40,27 @@ impl Ruleset {
 
     /// After the tables of iptables, for nft repeats those of iptables-nft.
     pub(super) fn add_native(&mut self, tables: Vec<NftTable>) {
-        for NftTable { table, is_view, flaw } in tables {
-            let as_iptables = self.index_of((Backend::IptablesNft, table.family, &table.name));
-            if let Some(index) = as_iptables {
-                if is_view || table.has_only_iptables_chains() {
-                    continue;
+        for NftTable { mut table, mut is_view, flaw } in tables {
+            match self.index_of((Backend::IptablesNft, table.family, &table.name)) {
+                Some(_) if table.has_only_iptables_chains() => continue,
+                // Native base chains in a table of iptables-nft: each tool shows its own part.
+                Some(_) if is_view => {
+                    table
+                        .chains
+                        .iter_mut()
+                        .filter(|chain| chain.is_built_in())
+                        .for_each(|chain| chain.base = None);
+                    is_view = false;
                 }
                 // iptables shows only a part of a native table that happens to have one of its names.
-                self.tables.remove(index);
+                Some(index) => drop(self.tables.remove(index)),
+                None => {}
             }
             self.gaps.extend(flaw.map(|flaw| Gap::new(table.family, flaw)));
             if is_view {
                 let tool = if table.family == Family::Ip6 { "ip6tables-save" } else { "iptables-save" };
                 let why = format!(
-                    "nft hides matches of table {} {}, which iptables-nft manages: run `{tool}`",
-                    table.family, table.name
+                    "nft hides matches in the tables that iptables-nft manages: add the output of `{tool}`"
                 );
                 self.gaps.push(Gap::new(table.family, why));
             }
@@ -62,7 +68,7 @@ impl Ruleset {
         }
     }
 
-    pub(super) fn index_of(&self, key: (Backend, Family, &str)) -> Option<usize> {
+    fn index_of(&self, key: (Backend, Family, &str)) -> Option<usize> {
         self.tables.iter().position(|table| table.key() == key)
     }
 
@@ -92,7 +98,13 @@ impl Ruleset {
 impl Table {
     /// Whether its base chains are all named as iptables names them.
     pub(super) fn has_only_iptables_chains(&self) -> bool {
-        self.chains().all(|chain| chain.base.as_ref().is_none_or(|base| base.hook.to_string() == chain.name))
+        self.chains().all(|chain| chain.base.is_none() || chain.is_built_in())
+    }
+}
+
+impl Chain {
+    fn is_built_in(&self) -> bool {
+        self.base.as_ref().is_some_and(|base| base.hook.to_string() == self.name)
     }
 }
 

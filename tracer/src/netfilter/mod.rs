@@ -24,4 +24,4 @@ pub use model::{Backend, Chain, Family, HookPoint, Rule, Ruleset, Table};
 pub use outcome::{Action, Decision, Ending, RejectWith, Replay, RuleRef, SeenPacket, Step};
 pub use parse::routes::parse_routes;
 pub use query::{Query, Tracking, Way};
-pub use saved::{decode, read_saved, unfence};
+pub use saved::{decode, read_saved};

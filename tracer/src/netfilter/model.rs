@@ -1,11 +1,13 @@
 //! The one rule model that every backend's dump is read into: tables of chains of rules.
 
 use std::fmt;
+use std::sync::OnceLock;
 
 use foldhash::HashMap;
 use serde::Serialize;
 
 use super::RuleRef;
+use super::identity::Derived;
 use super::op::{Op, Verdict};
 use super::set::{IpSet, Set};
 use crate::recording::Hook;
@@ -18,6 +20,7 @@ pub struct Ruleset {
     pub(super) gaps: Vec<Gap>,
     /// What was taken for granted in reading it, each as a sentence.
     pub(super) premises: Vec<String>,
+    pub(super) derived: Derived,
 }
 
 /// Rules that exist, or may, and that replay can't see.
@@ -164,6 +167,8 @@ pub struct Chain {
     pub(super) base: Option<Base>,
     /// False where a rule jumps to it and the dump doesn't have it.
     pub(super) declared: bool,
+    /// For each rule, once one has been asked for.
+    pub(super) identities: OnceLock<Box<[u64]>>,
 }
 
 /// What makes a chain a base chain.
@@ -191,10 +196,6 @@ pub struct Rule {
 }
 
 impl Ruleset {
-    pub fn tables(&self) -> &[Table] {
-        &self.tables
-    }
-
     pub fn table(&self, backend: Backend, family: Family, name: &str) -> Option<&Table> {
         self.tables.iter().find(|table| table.key() == (backend, family, name))
     }

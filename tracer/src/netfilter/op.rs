@@ -15,7 +15,8 @@ pub enum Op {
     Verdict(Verdict),
     /// Follows a [`Match::Member`] of the same key and map, which handles a miss.
     VerdictMap(Box<[Expr]>, SetId),
-    Nat(Side, Box<NatTo>),
+    /// The hook says which side is translated.
+    Nat(Box<NatTo>),
     /// It may do anything. The text is a clause that says what it is.
     Opaque(Cow<'static, str>),
 }

@@ -133,6 +133,7 @@ pub struct SeenPacket {
     pub tuple: Tuple,
     /// Both addresses of `tuple` are known.
     pub addresses_known: bool,
+    pub ports_known: bool,
     pub mark: Option<Mark>,
     pub input: Option<String>,
     pub output: Option<String>,

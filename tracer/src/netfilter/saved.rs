@@ -25,13 +25,29 @@ pub fn read_saved(path: &Path) -> anyhow::Result<String> {
         file.take(MOST_BYTES + 1).read_to_end(&mut bytes).with_context(unreadable)?;
     }
     ensure!(bytes.len() as u64 <= MOST_BYTES, too_large());
-    Ok(decode(&bytes))
+    let is_compressed =
+        [&b"\x1f\x8b"[..], b"\x28\xb5\x2f\xfd", b"PK\x03\x04"].iter().any(|magic| bytes.starts_with(magic));
+    ensure!(
+        !is_compressed,
+        "{} is compressed: unpack it, or if it is a recording, give it to `podpath report`",
+        path.display()
+    );
+    // Nearly every file needs no decoding, and so no second copy.
+    Ok(match String::from_utf8(bytes) {
+        Ok(text) if is_plain(&text) => text,
+        Ok(text) => decode(text.as_bytes()),
+        Err(error) => decode(error.as_bytes()),
+    })
+}
+
+fn is_plain(text: &str) -> bool {
+    text.is_ascii() && !['\0', '\r', '\x1b'].iter().any(|&c| text.contains(c))
 }
 
 /// UTF-8 or UTF-16, with or without a BOM, to plain text: LF line ends, ordinary spaces, no colour codes.
 pub fn decode(bytes: &[u8]) -> String {
     let (text, _, _) = guess_encoding(bytes).decode(bytes);
-    if text.is_ascii() && !text.contains('\r') && !text.contains('\x1b') {
+    if is_plain(&text) {
         return text.into_owned();
     }
     let mut plain = String::with_capacity(text.len());
@@ -68,23 +84,16 @@ pub(super) fn is_fence(line: &str) -> bool {
     line.starts_with("```") || line.starts_with("~~~")
 }
 
-/// What is inside Markdown's code fences, each block on its own. Text without a fence is one block.
-pub fn unfence(text: &str) -> Vec<String> {
-    if !text.lines().any(is_fence) {
-        return vec![text.to_owned()];
+/// Undoes what mail and word processors do to a dump: `> ` before each line, and curly quotes.
+pub(super) fn untangle(mut text: String) -> String {
+    if text.starts_with("> ") || text.contains("\n> ") {
+        text = text.split_inclusive('\n').map(|line| line.trim_start_matches(['>', ' '])).collect();
     }
-    let mut blocks: Vec<String> = Vec::new();
-    let mut inside = false;
-    for line in text.lines() {
-        if is_fence(line) {
-            inside = !inside;
-            blocks.extend(inside.then(String::new));
-        } else if inside && let Some(block) = blocks.last_mut() {
-            block.push_str(line);
-            block.push('\n');
-        }
+    // Beside straight quotes, curly ones are a comment's own.
+    if !text.is_ascii() && !text.contains('"') {
+        text = text.replace(['\u{201c}', '\u{201d}'], "\"");
     }
-    blocks
+    text
 }
 
 #[cfg(test)]

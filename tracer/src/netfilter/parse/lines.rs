@@ -9,17 +9,23 @@ pub struct Lines<'a> {
     pub number: usize,
     /// What a message calls the text: a file's name, or a tool's.
     pub origin: &'a str,
+    /// How much of the text is left after the current line's last word. A whole nft table may stand on one line,
+    /// whose end must not be searched for at each statement.
+    after_line: usize,
 }
 
 impl<'a> Lines<'a> {
     pub fn new(text: &'a str, origin: &'a str) -> Self {
-        Self { rest: text, number: 1, origin }
+        Self { rest: text, number: 1, origin, after_line: usize::MAX }
     }
 
     /// The next line that is neither empty nor a code fence, without its indentation.
     pub fn peek(&mut self) -> Option<&'a str> {
         loop {
-            let line = self.rest.lines().next()?.trim();
+            if self.rest.len() <= self.after_line {
+                self.after_line = self.rest.len() - self.rest.lines().next()?.trim_end().len();
+            }
+            let line = self.rest.get(..self.rest.len() - self.after_line)?.trim_start();
             if !line.is_empty() && !is_fence(line) {
                 return Some(line);
             }

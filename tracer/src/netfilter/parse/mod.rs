@@ -43,6 +43,7 @@ impl Dumps {
                     self.end_run(&mut run);
                 }
                 run.tables.push(listing);
+                run.awaits_table = false;
             } else if let Some(table) = nft::read_table(&mut lines, &managed) {
                 self.nft.push(table);
             } else if ipset::starts_set(line) {
@@ -54,6 +55,11 @@ impl Dumps {
                 self.between_dumps(line, &lines, &mut run);
                 lines.skip();
             }
+        }
+        if run.awaits_table {
+            self.note_flaw(|| {
+                format!("{origin} is cut short after a header: save the whole output of `iptables-save`")
+            });
         }
         self.end_run(&mut run);
     }

@@ -179,7 +179,7 @@ impl<'r> Walk<'r> {
                     }
                     return;
                 }
-                Op::Nat(side, to) => return self.translate(at, *side, to, walker, onward.passed),
+                Op::Nat(to) => return self.translate(at, to, walker, onward.passed),
             }
         }
         self.step(&mut walker, at, action);

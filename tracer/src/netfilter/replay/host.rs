@@ -202,7 +202,8 @@ impl<'r> Walk<'r> {
                     IpAddr::V4(_) => !self.ipv6,
                     IpAddr::V6(address) => self.ipv6 && !address.is_unicast_link_local(),
                 });
-            addresses.next().filter(|_| addresses.next().is_none())
+            // On `lo`, the kernel passes over the device's own address and takes another's.
+            addresses.next().filter(|only| !only.is_loopback() && addresses.next().is_none())
         };
         only().map_or(Bits::any(self.address_mask()), Bits::from)
     }

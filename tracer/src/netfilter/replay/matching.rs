@@ -8,7 +8,7 @@ use super::trail::Why;
 use crate::netfilter::bits::{Bits, Key};
 use crate::netfilter::model::SetId;
 use crate::netfilter::op::{Device, Expr, Field, Match, Operator, Side, ct_state};
-use crate::netfilter::set::{Dimension, Element, IpSet, Mapping, Set};
+use crate::netfilter::set::{Data, Dimension, Element, IpSet, Mapping, Set};
 use crate::netfilter::{Table, Tracking};
 use crate::recording::{CtState, Proto};
 
@@ -113,7 +113,31 @@ impl<'r> Walk<'r> {
                 Dimension::Mac => Bits::ANY,
             }));
         }
+        if let ([Dimension::Address, Dimension::Device], [address, _]) =
+            (set.dimensions.as_slice(), key.as_slice())
+            && set.members.unknown.is_none()
+        {
+            return Truth::of(self.by_narrowest_network(&set.members, *address, &key), || {
+                "a part of the set's key is not known".into()
+            });
+        }
         self.member(&set.members, &key, || "a part of the set's key is not known".into())
+    }
+
+    /// In a `hash:net,iface` set the search ends at the narrowest network with the address, whatever its device.
+    fn by_narrowest_network(&self, set: &Set, address: Key, key: &[Key]) -> Option<bool> {
+        let mut work = 0;
+        let networks = set.hits(&[address, Bits::ANY.into()], &mut work);
+        let mut hits = set.hits(key, &mut work);
+        self.spend(work);
+        let width = |element: &Element| element.key.first().map(|network| network.width());
+        let narrowest = networks.iter().filter_map(|(element, _)| width(element)).min();
+        hits.retain(|(element, _)| width(element) == narrowest || address.bits.exact().is_none());
+        match hits.as_slice() {
+            [] => Some(false),
+            [(only, true)] if address.bits.exact().is_some() => Some(matches!(only.data, Data::Member)),
+            _ => None,
+        }
     }
 
     /// The map's elements that the key may be.

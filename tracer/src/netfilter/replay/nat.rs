@@ -168,14 +168,11 @@ impl<'r> Walk<'r> {
         if walkers.0.is_empty() { Pool::of(walker) } else { walkers }
     }
 
-    pub(super) fn translate(
-        &mut self,
-        at: At<'r>,
-        side: Side,
-        to: &'r NatTo,
-        mut walker: Walker,
-        passed: &mut Passed,
-    ) {
+    pub(super) fn translate(&mut self, at: At<'r>, to: &'r NatTo, mut walker: Walker, passed: &mut Passed) {
+        let side = match self.hook {
+            HookPoint::Prerouting | HookPoint::Output => Side::Destination,
+            _ => Side::Source,
+        };
         let now = walker.packet.end(side).address;
         let (address, port) = match to {
             NatTo::Fixed { address, port } => (address.map_or(now, Span::bits), *port),

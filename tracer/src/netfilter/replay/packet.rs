@@ -124,6 +124,7 @@ impl Packet {
         SeenPacket {
             tuple,
             addresses_known,
+            ports_known: self.source.port.exact().and(self.destination.port.exact()).is_some(),
             mark: self.known_mark(),
             input: input.exact().and_then(value_name),
             output: self.output.exact().and_then(value_name),

@@ -55,7 +55,7 @@ pub fn add(listing: &mut Listing, line: &str, mut counter: Option<u64>) -> bool 
             "-g" | "--goto" if options.is_empty() => {
                 verdict.push(Op::Verdict(Verdict::Goto(listing.table.chain_id(name))))
             }
-            _ => verdict.extend(targets::target(listing, chain, name, options)),
+            _ => verdict.extend(targets::target(listing, name, options)),
         }
     }
     ops.append(&mut verdict);

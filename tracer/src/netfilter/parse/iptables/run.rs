@@ -14,6 +14,8 @@ pub struct Run {
     pub warns_of_legacy: Option<bool>,
     /// The last table is followed by the tool's closing line.
     pub completed: bool,
+    /// The tool's opening line has come, and not yet its table.
+    pub awaits_table: bool,
     header: Option<Header>,
     prompted_backend: Option<Backend>,
     prompted_ipv6: Option<bool>,
@@ -73,6 +75,7 @@ impl Run {
 
     pub(in crate::netfilter::parse) fn note_header(&mut self, header: &str) {
         (self.header, self.completed) = (Some(Header::parse(header)), false);
+        self.awaits_table = header.contains("tables") && header.contains("-save v");
     }
 
     pub(in crate::netfilter::parse) fn note_prompt(&mut self, prompt: Prompt<'_>) {
@@ -83,7 +86,7 @@ impl Run {
     /// Whether the line is one of the tool's remarks.
     pub(in crate::netfilter::parse) fn note_remark(&mut self, line: &str) -> bool {
         if line.starts_with("# Completed on") {
-            self.completed = true;
+            (self.completed, self.awaits_table) = (true, false);
         } else if line.contains("tables-legacy tables present") {
             self.warns_of_legacy = Some(line.contains("ip6tables-legacy"));
         } else if let Some((start, _)) =

@@ -5,7 +5,7 @@ use super::matches::value_and_mask;
 use super::options::Opt;
 use crate::netfilter::RejectWith;
 use crate::netfilter::bits::Span;
-use crate::netfilter::op::{Expr, Field, Match, NatTo, Op, Operator, Register, Side, Verdict};
+use crate::netfilter::op::{Expr, Field, Match, NatTo, Op, Operator, Register, Verdict};
 use crate::netfilter::parse::lines::excerpt;
 use crate::netfilter::parse::values::{self, DSCP_CLASSES, number, number_or};
 
@@ -50,14 +50,14 @@ impl<'a> Options<'a, '_> {
     }
 }
 
-pub fn target(listing: &mut Listing, chain: &str, name: &str, options: &[&Opt<'_>]) -> Vec<Op> {
+pub fn target(listing: &mut Listing, name: &str, options: &[&Opt<'_>]) -> Vec<Op> {
     if name == "SET" {
         listing
             .written_sets
             .extend(options.iter().filter_map(|option| option.arguments.first()).map(|set| set.to_string()));
     }
     let is_chain = listing.table.chain(name).is_some();
-    match (!is_chain).then(|| extension(chain, name, &Options(options))).flatten() {
+    match (!is_chain).then(|| extension(name, &Options(options))).flatten() {
         Some(ops) => ops,
         None if options.is_empty() => vec![Op::Verdict(Verdict::Jump(listing.table.chain_id(name)))],
         None => vec![Op::Opaque(
@@ -66,7 +66,7 @@ pub fn target(listing: &mut Listing, chain: &str, name: &str, options: &[&Opt<'_
     }
 }
 
-fn extension(chain: &str, name: &str, options: &Options<'_, '_>) -> Option<Vec<Op>> {
+fn extension(name: &str, options: &Options<'_, '_>) -> Option<Vec<Op>> {
     let unknown = |why: &'static str| Expr::Unknown(why.into());
     Some(vec![match name {
         "ACCEPT" | "DROP" | "RETURN" if !options.0.is_empty() => return None,
@@ -76,25 +76,18 @@ fn extension(chain: &str, name: &str, options: &Options<'_, '_>) -> Option<Vec<O
         "REJECT" => Op::Verdict(Verdict::Reject(reject_with(options.get(&["--reject-with"])))),
         "MARK" => Op::Set(Register::Mark, marked(Field::Mark, options.only()?)?),
         "HMARK" => Op::Set(Register::Mark, unknown("the mark is a hash")),
-        "CONNMARK" => return Some(vec![Op::Match(Match::tracked()), connection_mark(options)?]),
+        "CONNMARK" if options.has("--restore-mark") => {
+            return Some(vec![Op::Match(Match::tracked()), connection_mark(options)?]);
+        }
+        "CONNMARK" => connection_mark(options)?,
         "NOTRACK" => Op::Notrack,
         "CT" if options.has("--notrack") => Op::Notrack,
         "CT" => return Some(Vec::new()),
         "SET" if !options.has("--map-set") => return Some(Vec::new()),
-        "DNAT" => {
-            Op::Nat(Side::Destination, fixed(options.get(&["--to-destination", "--to"])?, options)?.into())
-        }
-        "SNAT" => Op::Nat(Side::Source, fixed(options.get(&["--to-source", "--to"])?, options)?.into()),
-        "MASQUERADE" => Op::Nat(Side::Source, own(options)?.into()),
-        "REDIRECT" => Op::Nat(Side::Destination, own(options)?.into()),
-        "NETMAP" => {
-            let side = match chain {
-                "PREROUTING" | "OUTPUT" => Side::Destination,
-                "POSTROUTING" | "INPUT" => Side::Source,
-                _ => return None,
-            };
-            Op::Nat(side, NatTo::Prefix(values::addresses(options.get(&["--to"])?)?).into())
-        }
+        "DNAT" => Op::Nat(fixed(options.get(&["--to-destination", "--to"])?, options)?.into()),
+        "SNAT" => Op::Nat(fixed(options.get(&["--to-source", "--to"])?, options)?.into()),
+        "MASQUERADE" | "REDIRECT" => Op::Nat(own(options)?.into()),
+        "NETMAP" => Op::Nat(NatTo::Prefix(values::addresses(options.get(&["--to"])?)?).into()),
         "TTL" | "HL" => match options.get(&["--ttl-set", "--hl-set"]) {
             Some(word) => Op::Set(Register::Ttl, Expr::Const(number(word)?)),
             None => Op::Set(Register::Ttl, unknown("a rule changed the TTL")),

@@ -108,8 +108,10 @@ impl Kind {
             _ if token.starts_with('$') => None,
             Self::Opaque => Some(Span::one(0u8)),
             Self::Device | Self::Presence if matches!(token, "missing" | "0") => Some(Span::one(0u8)),
-            Self::Device | Self::Presence if token == "exists" => Some(Span::new(1u8, u128::MAX)),
-            Self::Presence => (token == "1").then_some(Span::new(1u8, u128::MAX)),
+            Self::Device | Self::Presence if matches!(token, "exists" | "1") => {
+                Some(Span::new(1u8, u128::MAX))
+            }
+            Self::Presence => None,
             Self::Device => Some(match (word.strip_suffix("\\*"), word.strip_suffix('*')) {
                 (Some(start), _) => Span::one(name_value(&format!("{start}*"))),
                 (None, Some(start)) => Span::names_from(start),

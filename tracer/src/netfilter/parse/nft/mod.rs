@@ -39,7 +39,9 @@ pub fn is_stray(line: &str) -> bool {
 
 /// The family and the name, if the line opens a table.
 fn opening(line: &str) -> Option<(Family, &str)> {
-    let (head, _) = line.strip_prefix("table ")?.split_once('{')?;
+    const LONGEST_HEAD: usize = 300;
+    let rest = line.strip_prefix("table ")?;
+    let head = rest.get(..rest.bytes().take(LONGEST_HEAD).position(|byte| byte == b'{')?)?;
     let (family, name) = head.trim().split_once(' ').unwrap_or(("ip", head));
     let families = [Family::Ip, Family::Ip6, Family::Inet, Family::Bridge, Family::Netdev, Family::Arp];
     Some((families.into_iter().find(|known| known.to_string() == family)?, unquoted(name.trim())))

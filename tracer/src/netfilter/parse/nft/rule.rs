@@ -217,13 +217,13 @@ impl Reader<'_, '_> {
             let port = self.ports()?.or(self.random_port().filter(|_| side == Side::Source));
             NatTo::Mapped { key: key.parts.into(), map, port }
         };
-        self.tokens.rest.is_empty().then(|| Op::Nat(side, to.into()))
+        self.tokens.rest.is_empty().then(|| Op::Nat(to.into()))
     }
 
     fn own_address(&mut self, side: Side) -> Option<Op> {
         self.tokens.eat("to");
         let port = self.ports()?.or(self.random_port().filter(|_| side == Side::Source));
-        self.tokens.rest.is_empty().then(|| Op::Nat(side, NatTo::Own { port }.into()))
+        self.tokens.rest.is_empty().then(|| Op::Nat(NatTo::Own { port }.into()))
     }
 
     /// `:PORTS`, if that comes next.
