@@ -120,15 +120,13 @@ impl Node {
         }
     }
 
-    /// Keeps a live trace's memory flat: gives up what no flow younger than `horizon` needs, and all but the
-    /// `most` newest snapshots of each kind.
-    pub fn forget(&mut self, horizon: Time, most: usize) {
+    /// Keeps a live trace's memory flat: gives up what no flow younger than `horizon` needs.
+    pub fn forget(&mut self, horizon: Time) {
         for all in self.snapshots.values_mut() {
             for full in [true, false] {
                 let of_kind = |snapshot: &Arc<Snapshot>| snapshot.firewall.is_some() == full;
-                let count = all.iter().filter(|snapshot| of_kind(snapshot)).count();
                 let old = all.iter().filter(|snapshot| of_kind(snapshot) && snapshot.time < horizon).count();
-                let mut spare = old.saturating_sub(1).max(count.saturating_sub(most));
+                let mut spare = old.saturating_sub(1);
                 all.retain(|snapshot| {
                     let goes = spare > 0 && of_kind(snapshot);
                     spare -= usize::from(goes);
@@ -171,12 +169,6 @@ impl Node {
             .map(|own| (own.net.addr().is_ipv6(), own.device, own.net.addr()))
             .min()
             .map(|own| own.2)
-    }
-
-    /// When the node's `n`th newest full snapshot was taken, counting from 0.
-    pub fn nth_newest_full(&self, n: usize) -> Option<Time> {
-        let all = self.snapshots.get(&self.netns)?.iter().rev();
-        all.filter(|snapshot| snapshot.firewall.is_some()).nth(n).map(|snapshot| snapshot.time)
     }
 
     pub fn site(&self, event: &Event) -> Option<&DropSite> {

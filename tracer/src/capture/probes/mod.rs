@@ -119,8 +119,9 @@ impl Probes {
         Ok(unsafe { AsyncFd::register_with_interest(ring, Interest::READABLE) }?)
     }
 
-    /// Takes the events up to `until` out of the ring, and then reports what was lost.
+    /// Takes the events up to `until` out of the ring. Losses come first, so that no flow is judged without them.
     pub fn drain(&mut self, clock: Clock, until: Time, mut sink: impl FnMut(Record)) {
+        self.report_losses(clock, &mut sink);
         while let Some(record) = self.ring.next() {
             let Some((raw, headers)) = decode::split(&record) else { continue };
             let time = clock.at(raw.time);
@@ -134,7 +135,6 @@ impl Probes {
                 break;
             }
         }
-        self.report_losses(clock, sink);
         if let Some(logger) = &mut self.logger {
             logger.flush();
         }

@@ -40,6 +40,8 @@ impl Wiring {
             [SEARCH_INTERVAL, SNAPSHOT_INTERVAL].map(|gap| Pace::new(gap, start));
         let (mut search_at, mut snapshot_at, mut second_look_at) = (None, None, None);
         let mut last = Snapshot::default();
+        // A pod that was found a moment ago may not have had its address yet.
+        let mut young = Vec::new();
         loop {
             let due = [search_at, snapshot_at, second_look_at].into_iter().flatten().min();
             let is_stopped = wait(self.watcher.as_fd(), self.stopped.as_fd(), due);
@@ -53,10 +55,15 @@ impl Wiring {
                 return;
             }
             let is_due = |at: &mut Option<Instant>| at.take_if(|at| *at <= now).is_some();
-            if is_due(&mut search_at) | is_due(&mut second_look_at) {
+            let looks_again = is_due(&mut second_look_at);
+            if is_due(&mut search_at) || looks_again {
                 self.find_pods();
                 searches.count(now, Instant::now());
-                self.record_new_pods();
+                if looks_again {
+                    young.drain(..).for_each(|pod| self.record(&pod));
+                }
+                young.extend(self.record_new_pods());
+                young.retain(|pod| self.known.contains(pod));
             }
             if is_due(&mut snapshot_at) {
                 let (began, time) = (Instant::now(), self.site.clock.now());
@@ -76,14 +83,18 @@ impl Wiring {
         self.scope.set(pods.iter().map(|pod| pod.netns).collect());
     }
 
-    fn record_new_pods(&mut self) {
+    fn record_new_pods(&mut self) -> Vec<Pod> {
         let pods: HashSet<Pod> = self.site.pods().into_iter().collect();
-        for pod in pods.difference(&self.known) {
-            if let Some(snapshot) = self.site.node.pod_snapshot(pod, Depth::Light, self.site.clock.now()) {
-                let _ = self.out.send(snapshot);
-            }
-        }
+        let new: Vec<Pod> = pods.difference(&self.known).cloned().collect();
+        new.iter().for_each(|pod| self.record(pod));
         self.known = pods;
+        new
+    }
+
+    fn record(&self, pod: &Pod) {
+        if let Some(snapshot) = self.site.node.pod_snapshot(pod, Depth::Light, self.site.clock.now()) {
+            let _ = self.out.send(snapshot);
+        }
     }
 }
 

@@ -8,18 +8,22 @@ use crate::diagnose::{Cause, FlowReport, Outcome};
 use crate::render::digest::KindKey;
 use crate::render::{Page, Tone, words};
 
-/// Lines for each outcome and cause. A port scan must not scroll another fault away.
+/// Lines for each outcome, cause and firewall rule. A port scan must not scroll another fault away.
 const LINES: usize = 20;
+
+type Group = (Outcome, Option<Cause>, Option<String>);
 
 #[derive(Default)]
 pub struct Ticker {
-    announced: foldhash::HashMap<(Outcome, Option<Cause>), HashSet<KindKey>>,
+    announced: foldhash::HashMap<Group, HashSet<KindKey>>,
 }
 
 impl Ticker {
     pub fn announce(&mut self, flow: &FlowReport, page: &mut Page<impl Write>) -> io::Result<()> {
         let verdict = &flow.verdict;
-        let like = self.announced.entry((verdict.outcome, verdict.cause)).or_default();
+        let rule = verdict.rule.as_ref().filter(|_| verdict.cause == Some(Cause::Firewall));
+        let group = (verdict.outcome, verdict.cause, rule.map(|rule| rule.text.to_string()));
+        let like = self.announced.entry(group).or_default();
         if like.len() >= LINES || !like.insert(KindKey::of(flow)) {
             return Ok(());
         }

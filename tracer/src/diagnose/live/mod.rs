@@ -1,15 +1,18 @@
 //! Verdicts while a trace runs. It judges as a report does, and retires settled flows, so that memory stays flat.
 
+mod wishes;
+
 use std::net::IpAddr;
 use std::time::Duration;
 
 use foldhash::HashMap;
 
+use self::wishes::Wishes;
 use super::scene::{Rulesets, Scene};
 use super::{Cause, FlowReport, Outcome, Report, describe};
 use crate::path::{Clocks, Flow, Leg, LegId, Node, NodeId, Tracker};
 use crate::policy::Objects;
-use crate::recording::{Event, EventKind, Header, NetnsId, Proto, Record, Time};
+use crate::recording::{Event, Header, NetnsId, Proto, Record, Time};
 
 const SWEEP_EVERY: Duration = Duration::from_millis(100);
 const SWEEP_AFTER_LEGS: usize = 2048;
@@ -24,10 +27,13 @@ const DATAGRAMS_OVER: Duration = Duration::from_secs(31);
 /// TCP retransmits at least every two minutes.
 const RETRIES_OVER: Duration = Duration::from_secs(130);
 const MOST_BYTES: usize = 16 << 20;
-const MOST_SNAPSHOTS: usize = 4;
-/// A kind of fault asks for a snapshot again after this long.
-const SNAPSHOT_AGAIN: Duration = Duration::from_secs(60);
-const MOST_FAULT_KINDS: usize = 4096;
+/// Roughly the memory that a flow's report takes.
+const REPORT_BYTES: usize = 4 << 10;
+/// Old snapshots are given up after so many new ones of the node, or after so long.
+const FORGET_AFTER_SNAPSHOTS: usize = 4;
+const FORGET_EVERY: Duration = Duration::from_secs(60);
+/// A flow that has been idle for this long has had the snapshot that it asked for, and its answer if one comes.
+const RIPE: Duration = Duration::from_secs(6);
 
 /// A flow with a verdict. Unless the report is final, the flow will come again.
 pub struct Settled {
@@ -43,6 +49,8 @@ struct Watch {
     told: Option<(Outcome, Option<Cause>)>,
     /// The time of the last event that was handed over.
     handed: Option<Time>,
+    /// The verdict by snapshots that have since been given up. It stands unless the flow goes on.
+    sealed: Option<Box<FlowReport>>,
 }
 
 pub struct Live {
@@ -55,10 +63,10 @@ pub struct Live {
     keep_events: bool,
     /// When the last sweep was, and how many legs it left.
     swept: (Time, usize),
+    /// When old snapshots were last given up, and how many of the node have come since.
+    forgot: (Time, usize),
     settled: Vec<Settled>,
-    /// When each kind of fault last asked for a snapshot: by namespace, drop site and destination.
-    fault_kinds: HashMap<(NetnsId, Option<EventKind>, IpAddr), Time>,
-    wanted: Vec<NetnsId>,
+    wishes: Wishes,
 }
 
 impl Live {
@@ -72,9 +80,9 @@ impl Live {
             objects: Objects::default(),
             keep_events,
             swept: (Time(0), 0),
+            forgot: (Time(0), 0),
             settled: Vec::new(),
-            fault_kinds: HashMap::default(),
-            wanted: Vec::new(),
+            wishes: Wishes::default(),
         }
     }
 
@@ -89,14 +97,19 @@ impl Live {
                 pause: FIRST_LOOK,
                 told: None,
                 handed: None,
+                sealed: None,
             });
+            watch.sealed = None;
             if packet.error().is_some() && watch.told.is_none() {
                 watch.next_look = watch.next_look.min(event.time.plus(CLOSING));
             }
             if discarded {
                 watch.next_look = watch.next_look.min(first_look);
-                self.want(event.netns, Some(event.kind), packet.tuple.dst);
+                self.wishes.note(event.netns, Some(event.kind), packet.tuple, event.time);
             }
+        }
+        if matches!(record, Record::Snapshot(snapshot) if snapshot.host_device.is_none()) {
+            self.forgot.1 += 1;
         }
         let (then, legs) = self.swept;
         if matches!(record, Record::End(_)) {
@@ -110,9 +123,9 @@ impl Live {
         std::mem::take(&mut self.settled)
     }
 
-    /// The namespaces whose full snapshot would help with a new kind of fault.
+    /// The namespaces whose full snapshot would help with a fault.
     pub fn take_wanted_snapshots(&mut self) -> Vec<NetnsId> {
-        std::mem::take(&mut self.wanted)
+        self.wishes.take(self.now())
     }
 
     /// The flows that were not taken as final yet.
@@ -136,17 +149,12 @@ impl Live {
 
     fn sweep(&mut self) {
         let now = self.now();
-        // A failed flow is judged for good before the snapshots that explain it are given up.
-        let crowded_out = self.node[0]
-            .nth_newest_full(MOST_SNAPSHOTS - 2)
-            .filter(|_| self.node[0].nth_newest_full(MOST_SNAPSHOTS).is_some());
         let (mut over, mut due, mut bytes) = (Vec::new(), Vec::new(), 0);
         for (&id, watch) in &self.watches {
             let Some(leg) = self.tracker.leg(id) else { continue };
-            let (idle, failed) = (now.since(leg.last), watch.told.is_some());
+            let idle = now.since(leg.last);
             let is_tcp = leg.aliases.first().is_some_and(|alias| alias.tuple.proto == Proto::TCP);
             let ended = match () {
-                () if failed && idle > FIRST_LOOK && crowded_out.is_some_and(|time| leg.last < time) => true,
                 // A refusal waits a moment for the snapshot that it has asked for.
                 () if leg.is_closed() => idle > if leg.troubled { FIRST_LOOK } else { CLOSING },
                 () if is_tcp => idle > RETRIES_OVER && leg.may_be_failing(),
@@ -156,8 +164,8 @@ impl Live {
                 over.push(id);
                 continue;
             }
-            bytes += leg.bytes();
-            if watch.next_look <= now && leg.may_be_failing() && !leg.is_closed() {
+            bytes += watch.bytes(leg);
+            if watch.next_look <= now && watch.sealed.is_none() && leg.may_be_failing() && !leg.is_closed() {
                 due.push(id);
             }
         }
@@ -168,21 +176,44 @@ impl Live {
         if bytes > MOST_BYTES {
             self.make_room(bytes - MOST_BYTES * 7 / 8);
         }
-        let horizon = Time(now.0.saturating_sub(Time(0).plus(RETRIES_OVER * 2).0));
-        self.node[0].forget(horizon, MOST_SNAPSHOTS);
-        self.fault_kinds.retain(|_, asked| now.since(*asked) < SNAPSHOT_AGAIN);
+        if self.forgot.1 > FORGET_AFTER_SNAPSHOTS || now.since(self.forgot.0) > FORGET_EVERY {
+            self.forget();
+        }
         self.swept = (now, self.watches.len());
     }
 
-    /// Retires the sound flows first, and of each sort those that have been idle longest.
+    /// Gives up old snapshots. The flows that they explain are judged first, so that a rule or a pod that has
+    /// gone since is still named.
+    fn forget(&mut self) {
+        let horizon = Time(self.now().0.saturating_sub(Time(0).plus(RIPE).0));
+        for id in self.ids() {
+            let is_open = self.watches.get(&id).is_some_and(|watch| watch.sealed.is_none());
+            let leg =
+                self.tracker.leg(id).filter(|leg| is_open && leg.last < horizon && leg.may_be_failing());
+            let Some(report) = leg.and_then(|leg| self.judge(leg)) else { continue };
+            self.tell(id, &report);
+            self.watches.entry(id).and_modify(|watch| watch.sealed = Some(Box::new(report)));
+        }
+        self.node[0].forget(horizon);
+        self.rulesets = Rulesets::default();
+        self.forgot = (self.now(), 0);
+    }
+
+    /// Retires idle sound flows first, then those of a source that has very many, and of each sort the oldest.
+    /// So a flood or a scan cuts no other client's flow short.
     fn make_room(&mut self, mut bytes: usize) {
-        let legs = self
-            .watches
-            .keys()
-            .filter_map(|&id| self.tracker.leg(id).map(|leg| (leg.troubled, leg.last, id, leg.bytes())));
-        let mut legs: Vec<_> = legs.collect();
-        legs.sort_unstable();
-        for (.., id, size) in legs {
+        let source = |leg: &Leg| leg.aliases.first().map(|alias| alias.tuple.src);
+        let legs = self.watches.iter().filter_map(|(&id, watch)| Some((id, watch, self.tracker.leg(id)?)));
+        let mut shares: HashMap<Option<IpAddr>, usize> = HashMap::default();
+        legs.clone().for_each(|(.., leg)| *shares.entry(source(leg)).or_default() += 1);
+        let rank = |(id, watch, leg): (LegId, &Watch, &Leg)| {
+            let is_done = !leg.may_be_failing() && self.now().since(leg.last) > CLOSING;
+            let is_of_many = shares.get(&source(leg)).is_some_and(|&share| share > self.watches.len() / 4);
+            (!is_done, !is_of_many, leg.last, id, watch.bytes(leg))
+        };
+        let mut ranked: Vec<_> = legs.map(rank).collect();
+        ranked.sort_unstable();
+        for (.., id, size) in ranked {
             if bytes == 0 {
                 break;
             }
@@ -201,31 +232,40 @@ impl Live {
         describe::flow(scene, &Flow::new(&self.node, &[(NodeId(0), leg)])?)
     }
 
-    /// Judges a flow that goes on, and tells of it if it is failing in a new way.
+    /// Judges a flow that goes on.
     fn look(&mut self, id: LegId) {
         let now = self.now();
-        let Some(leg) = self.tracker.leg(id) else { return };
-        let report = self.judge(leg).filter(|report| match report.verdict.outcome {
-            Outcome::Delivered => false,
-            Outcome::Unanswered => now.since(leg.last) >= MUTE,
-            _ => true,
-        });
-        let Some(watch) = self.watches.get_mut(&id) else { return };
-        watch.next_look = now.plus(watch.pause);
-        watch.pause = (watch.pause * 2).min(SLOWEST_LOOK);
-        let Some(report) = report else { return };
-        let verdict = Some((report.verdict.outcome, report.verdict.cause));
-        if std::mem::replace(&mut watch.told, verdict) == verdict {
+        if let Some(watch) = self.watches.get_mut(&id) {
+            watch.next_look = now.plus(watch.pause);
+            watch.pause = (watch.pause * 2).min(SLOWEST_LOOK);
+        }
+        if let Some(report) = self.tracker.leg(id).and_then(|leg| self.judge(leg)) {
+            self.tell(id, &report);
+        }
+    }
+
+    /// Tells of a flow that goes on, if it is failing in a new way.
+    fn tell(&mut self, id: LegId, report: &FlowReport) {
+        let now = self.now();
+        let (Some(leg), Some(watch)) = (self.tracker.leg(id), self.watches.get_mut(&id)) else { return };
+        let outcome = report.verdict.outcome;
+        let verdict = Some((outcome, report.verdict.cause));
+        if outcome == Outcome::Delivered
+            || outcome == Outcome::Unanswered && now.since(leg.last) < MUTE
+            || std::mem::replace(&mut watch.told, verdict) == verdict
+        {
             return;
         }
-        let events = if self.keep_events { hand_over(leg, watch) } else { Vec::new() };
+        let events = if self.keep_events { watch.hand_over(leg) } else { Vec::new() };
         let mut namespaces: Vec<NetnsId> = leg.events().map(|event| event.netns).collect();
         namespaces.dedup();
         // One-way datagrams to an unrecorded node are in doubt all day.
-        if report.verdict.outcome.is_failure() || report.proto == "tcp" {
-            namespaces.into_iter().for_each(|netns| self.want(netns, None, report.dst));
+        if let Some(&tuple) =
+            report.tuples.first().filter(|it| outcome.is_failure() || it.proto == Proto::TCP)
+        {
+            namespaces.into_iter().for_each(|netns| self.wishes.note(netns, None, tuple, now));
         }
-        self.settled.push(Settled { report: FlowReport { is_final: false, ..report }, events });
+        self.settled.push(Settled { report: FlowReport { is_final: false, ..report.clone() }, events });
     }
 
     fn retire(&mut self, id: LegId) {
@@ -233,25 +273,22 @@ impl Live {
         else {
             return;
         };
-        let Some(report) = self.judge(&leg) else { return };
+        let sealed = watch.sealed.take().map(|report| *report);
+        let Some(report) = sealed.or_else(|| self.judge(&leg)) else { return };
         // A flow that recovers must not stay in the recording as a failed one.
         let wanted = report.verdict.outcome != Outcome::Delivered || watch.handed.is_some();
-        let events = if self.keep_events && wanted { hand_over(&leg, &mut watch) } else { Vec::new() };
+        let events = if self.keep_events && wanted { watch.hand_over(&leg) } else { Vec::new() };
         self.settled.push(Settled { report, events });
-    }
-
-    fn want(&mut self, netns: NetnsId, site: Option<EventKind>, destination: IpAddr) {
-        let (kind, now) = ((netns, site, destination), self.now());
-        if self.fault_kinds.len() < MOST_FAULT_KINDS && !self.fault_kinds.contains_key(&kind) {
-            self.fault_kinds.insert(kind, now);
-            if !self.wanted.contains(&netns) {
-                self.wanted.push(netns);
-            }
-        }
     }
 }
 
-fn hand_over(leg: &Leg, watch: &mut Watch) -> Vec<Event> {
-    let handed = watch.handed.replace(leg.last);
-    leg.events().filter(|event| Some(event.time) > handed).collect()
+impl Watch {
+    fn bytes(&self, leg: &Leg) -> usize {
+        size_of::<Self>() + leg.bytes() + self.sealed.as_ref().map_or(0, |_| REPORT_BYTES)
+    }
+
+    fn hand_over(&mut self, leg: &Leg) -> Vec<Event> {
+        let handed = self.handed.replace(leg.last);
+        leg.events().filter(|event| Some(event.time) > handed).collect()
+    }
 }
