@@ -148,3 +148,133 @@ impl Selector {
         bit
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::{Ipv4Addr, Ipv6Addr};
+
+    use rand::prelude::*;
+
+    use super::*;
+    use crate::recording::Tuple;
+
+    /// Values are drawn from few, and from both sides of byte boundaries, so that they often match and nearly match.
+    struct Draw(StdRng);
+
+    impl Draw {
+        fn one_of<T: Copy>(&mut self, values: &[T]) -> T {
+            *values.choose(&mut self.0).unwrap()
+        }
+
+        fn address(&mut self, is_v4: bool) -> IpAddr {
+            let [a, b, c] = [(); 3].map(|()| self.one_of(&[0, 127, 128]));
+            match is_v4 {
+                true => Ipv4Addr::new(10, a, b, c).into(),
+                false => Ipv6Addr::new(0xfd00, 0, a.into(), 0, 0, b.into(), 0, c.into()).into(),
+            }
+        }
+
+        fn net(&mut self) -> IpNet {
+            let is_v4 = self.0.random();
+            let prefix = self.one_of(if is_v4 { &[0, 9, 16, 25, 32] } else { &[0, 41, 64, 121, 128] });
+            IpNet::new_assert(self.address(is_v4), prefix).trunc()
+        }
+
+        fn port(&mut self) -> u16 {
+            self.one_of(&[53, 53 << 8, 309, 10250])
+        }
+
+        fn proto(&mut self) -> Proto {
+            self.one_of(&[Proto::TCP, Proto::UDP, Proto::ICMP])
+        }
+
+        fn maybe<T>(&mut self, draw: fn(&mut Self) -> T) -> Option<T> {
+            self.0.random::<bool>().then(|| draw(self))
+        }
+
+        fn some<T>(&mut self, most: usize, draw: fn(&mut Self) -> T) -> Vec<T> {
+            (0..self.0.random_range(0..=most)).map(|_| draw(self)).collect()
+        }
+
+        fn filter(&mut self) -> Filter {
+            let target = |draw: &mut Self| Target {
+                net: draw.maybe(Self::net),
+                port: draw.maybe(Self::port),
+                proto: draw.maybe(Self::proto),
+            };
+            Filter {
+                to: self.some(4, target),
+                from: self.some(2, Self::net),
+                ports: self.some(2, Self::port),
+                protos: self.some(2, Self::proto),
+                vxlan_ports: vec![4789, 8472],
+            }
+        }
+
+        fn tuple(&mut self) -> Tuple {
+            let is_v4 = self.0.random();
+            let proto =
+                self.one_of(&[Proto::TCP, Proto::UDP, if is_v4 { Proto::ICMP } else { Proto::ICMPV6 }]);
+            Tuple {
+                proto,
+                src: self.address(is_v4),
+                sport: self.port(),
+                dst: self.address(is_v4),
+                dport: self.port(),
+            }
+        }
+    }
+
+    fn probes_match(tables: &Tables, tuple: Tuple) -> bool {
+        let words = |address| match address {
+            IpAddr::V4(v4) => [v4.to_bits().to_be(), 0, 0, 0],
+            IpAddr::V6(v6) => [96, 64, 32, 0].map(|shift| ((v6.to_bits() >> shift) as u32).to_be()),
+        };
+        let raw = podpath_common::Tuple {
+            src: words(tuple.src),
+            sport: tuple.sport.to_be(),
+            family: if tuple.src.is_ipv4() {
+                podpath_common::Tuple::IPV4
+            } else {
+                podpath_common::Tuple::IPV6
+            },
+            dst: words(tuple.dst),
+            dport: tuple.dport.to_be(),
+            proto: tuple.proto.0,
+            direction: 0,
+        };
+        tables.matches(&raw, true)
+    }
+
+    /// A report relies on this: it takes a packet's absence for proof where the filter matches the packet.
+    #[test]
+    fn the_tables_match_what_the_filter_does() {
+        let (mut draw, mut matched) = (Draw(StdRng::seed_from_u64(1)), 0);
+        for _ in 0..200 {
+            let filter = draw.filter();
+            let Compiled { tables, is_widened } = compile(&filter);
+            assert!(!is_widened);
+            for tuple in (0..200).map(|_| draw.tuple()) {
+                assert_eq!(probes_match(&tables, tuple), filter.matches(tuple), "{tuple:?} by {filter:?}");
+                matched += usize::from(filter.matches(tuple));
+            }
+        }
+        assert!((4_000..36_000).contains(&matched), "{matched} of 40,000 is no test of both answers");
+    }
+
+    #[test]
+    fn more_selectors_than_bits_miss_nothing_and_say_so() {
+        let tuple = |index: u8| Tuple {
+            proto: Proto::TCP,
+            src: [172, 16, 0, 1].into(),
+            sport: 40_000,
+            dst: [10, index, index, 1].into(),
+            dport: 80,
+        };
+        let target = |index| Target { net: Some(tuple(index).dst.into()), ..Target::default() };
+        let compiled = compile(&Filter { to: (0..100).map(target).collect(), ..Filter::default() });
+        assert!(compiled.is_widened);
+        assert!((0..100).all(|index| probes_match(&compiled.tables, tuple(index))));
+        assert!(!probes_match(&compiled.tables, tuple(100)));
+    }
+}

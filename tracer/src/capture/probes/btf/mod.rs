@@ -211,3 +211,6 @@ impl Types<'_> {
         Some(all.map(|(number, name)| (number, name.replacen("SKB_DROP_REASON_", "", 1))).collect())
     }
 }
+
+#[cfg(test)]
+mod tests;
