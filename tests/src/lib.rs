@@ -1,8 +1,10 @@
 //! What the tests in `tests/` share.
 
+pub mod load;
 pub mod pair;
 mod schema;
 pub mod surroundings;
+pub mod usage;
 
 use std::io::Write;
 use std::path::PathBuf;

@@ -1,6 +1,7 @@
 //! podpath's chores, run as `cargo xtask NAME`. Each is a module with `Args` and `run`.
 
 mod architecture;
+mod bench;
 mod build;
 mod cluster;
 mod debian;
@@ -35,6 +36,8 @@ enum Chore {
     Cluster(cluster::Args),
     /// Run every test, as root
     Test(test::Args),
+    /// Measure podpath against its goals, as root
+    Bench(bench::Args),
     /// Write a release to dist/: the static binary, a tarball, an image, an RPM and a krew manifest
     Dist(dist::Args),
     /// Check the dependencies' licences and sources
@@ -49,6 +52,7 @@ fn run(chore: Chore) -> Result<ExitCode> {
         Chore::Vm(args) => vm::run(args),
         Chore::Cluster(args) => cluster::run(args),
         Chore::Test(args) => test::run(args),
+        Chore::Bench(args) => bench::run(args),
         Chore::Dist(args) => dist::run(args),
         Chore::Deny => deny::run(),
     }

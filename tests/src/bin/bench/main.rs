@@ -1,0 +1,83 @@
+//! podpath's benchmark, which `cargo xtask bench` builds and runs. It prints the table of docs/performance.md.
+
+mod bulk;
+mod connections;
+mod memory;
+mod pwru;
+mod report;
+mod round_trip;
+mod scan;
+mod table;
+mod tracers;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, ValueEnum};
+
+use crate::table::Table;
+
+#[derive(Parser)]
+#[command(name = "cargo xtask bench", bin_name = "cargo xtask bench")]
+#[command(about = "Measures podpath against its goals, and exits 1 if it misses one")]
+struct Args {
+    /// What to measure [default: all but pwru]
+    parts: Vec<Part>,
+    /// How often each candidate takes its turn in `round-trip`; `bulk` has half as many rounds
+    #[arg(long, value_name = "N", default_value_t = 60, value_parser = clap::value_parser!(u32).range(2..))]
+    rounds: u32,
+    /// How long `memory` traces
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    minutes: u32,
+    /// Keep the recordings that `report` reads in this folder
+    #[arg(long, value_name = "FOLDER")]
+    keep: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Part {
+    /// Small packets across nodes, beside an empty probe and tcpdump; and start to ready
+    RoundTrip,
+    /// iperf3 across nodes, unrelated and traced
+    Bulk,
+    /// 5,000 short connections a second, of which a rule drops a few
+    Connections,
+    /// Scans of every port, amid which another flow fails
+    Scan,
+    /// A long trace of a node with 250 pods
+    Memory,
+    /// `podpath report` on a million events, and on 100 nodes' files
+    Report,
+    /// Small packets and start to ready beside pwru, on kernel 6.12 under emulation. Run it by itself
+    Pwru,
+}
+
+fn run(mut args: Args) -> Result<bool> {
+    if args.parts.is_empty() {
+        args.parts.extend(Part::value_variants().iter().filter(|&&part| part != Part::Pwru));
+    }
+    let mut table = Table::begin();
+    for part in &args.parts {
+        match part {
+            Part::RoundTrip => round_trip::measure(args.rounds, &mut table),
+            Part::Bulk => bulk::measure(args.rounds / 2, &mut table),
+            Part::Connections => connections::measure(&mut table),
+            Part::Scan => scan::measure(&mut table),
+            Part::Memory => memory::measure(args.minutes, &mut table),
+            Part::Report => report::measure(args.keep.as_deref(), &mut table),
+            Part::Pwru => pwru::measure(&mut table),
+        }?;
+    }
+    Ok(table.all_met())
+}
+
+fn main() -> ExitCode {
+    match run(Args::parse()) {
+        Ok(all_met) => ExitCode::from(u8::from(!all_met)),
+        Err(error) => {
+            eprintln!("bench: {error:#}");
+            ExitCode::from(2)
+        }
+    }
+}
