@@ -15,6 +15,6 @@ pub use filter::{Filter, Target};
 pub use ids::{IfIndex, Mark, NetnsId, SiteId, Time, Vni};
 pub use reader::{ReadError, Reader};
 pub use record::{Budget, DropSite, End, Features, Header, Loss, LossKind, Record};
-pub use routing::{RouteQuery, Routed, TABLE_LOCAL, TABLE_MAIN, device_sysctl};
+pub use routing::{RouteQuery, Routed, TABLE_LOCAL, TABLE_MAIN, device_sysctl, is_link_local};
 pub use snapshot::*;
 pub use writer::Writer;

@@ -143,6 +143,13 @@ pub fn device_sysctl(ipv6: bool, device: &str, setting: &str) -> String {
     format!("net.{}.conf.{}.{setting}", if ipv6 { "ipv6" } else { "ipv4" }, device.replace('.', "/"))
 }
 
+pub fn is_link_local(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(address) => address.is_link_local(),
+        IpAddr::V6(address) => address.is_unicast_link_local(),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -13,6 +13,8 @@ use super::{IfIndex, Mark, NetnsId, Proto, Time, Tuple, Vni};
 pub struct Snapshot {
     /// When the reading began.
     pub time: Time,
+    /// When the reading of a full snapshot ended. Its counters may include any packet up to then.
+    pub finished: Time,
     pub netns: NetnsId,
     /// For a pod, the node's end of its veth. Absent for the node itself.
     pub host_device: Option<IfIndex>,
@@ -215,7 +217,9 @@ pub struct VirtualServer {
 impl Snapshot {
     /// The virtual server that such a packet is for.
     pub fn virtual_server(&self, tuple: Tuple) -> Option<&VirtualServer> {
-        self.virtual_servers.iter().find(|server| (server.proto, server.address) == (tuple.proto, tuple.destination()))
+        self.virtual_servers
+            .iter()
+            .find(|server| (server.proto, server.address) == (tuple.proto, tuple.destination()))
     }
 }
 

@@ -6,6 +6,7 @@ use std::{fs, io, thread};
 
 use super::ipset;
 use super::nftables::{self, Family, Table};
+use super::rights::{self, NET_RAW, SYS_CHROOT, SYS_PTRACE};
 use super::tools::{Search, Tool, Toolbox};
 use crate::recording::{Dump, DumpSource, Firewall};
 
@@ -32,6 +33,7 @@ pub fn read(toolbox: &Toolbox) -> Firewall {
             Err(why) => firewall.unread.push((source, why)),
         }
     }
+    firewall.unread.dedup();
     firewall
 }
 
@@ -58,9 +60,13 @@ fn first_success(tools: Tools, name: &str, read: impl Fn(&Tool) -> Reading) -> R
             Err(why) => failure.get_or_insert(why),
         };
     }
-    Err(failure.unwrap_or_else(|| {
-        format!("{name} is not on this host, under /host, or in the container of kube-proxy or calico-node; install it")
-    }))
+    Err(match failure {
+        Some(why) => why + &rights::note_on(&[NET_RAW, SYS_CHROOT]),
+        None => format!(
+            "{name} is not on this host, under /host, or in the container of kube-proxy or calico-node{}; install it",
+            rights::note_on(&[SYS_PTRACE])
+        ),
+    })
 }
 
 /// Runs an `iptables-save`, and makes sure that all `tables` are in what it printed.

@@ -17,6 +17,7 @@ mod nftables;
 mod pods;
 mod process;
 mod ranges;
+mod rights;
 mod roots;
 mod routes;
 mod sandbox;
@@ -29,6 +30,7 @@ mod wireguard;
 use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
+use std::time::Instant;
 
 use anyhow::Context;
 use ipnet::IpNet;
@@ -43,7 +45,7 @@ use self::pods::PodFinder;
 pub use self::tools::Tool;
 use self::tools::Toolbox;
 pub use self::watcher::Watcher;
-use crate::recording::{NetnsId, Snapshot, Time};
+use crate::recording::{DumpSource, Firewall, NetnsId, Snapshot, Time};
 
 /// How much a snapshot holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,8 +108,11 @@ impl Node {
         let blank =
             Snapshot { time, netns: pod.netns, host_device: Some(pod.host_device), ..Snapshot::default() };
         Some(self.in_pod(pod, || self.read(depth, blank.clone(), |_, _| ()))?.unwrap_or_else(|error| {
-            let gap = format!("Could not look inside a pod, which needs CAP_SYS_ADMIN: {error}.");
-            Snapshot { gaps: vec![gap], ..blank }
+            let why =
+                format!("the pod could not be entered: {error}{}", rights::note_on(&[rights::SYS_ADMIN]));
+            let unread = vec![(DumpSource::Nftables, why.clone())];
+            let firewall = (depth == Depth::Full).then(|| Firewall { dumps: Vec::new(), unread });
+            Snapshot { gaps: vec![format!("Nothing is known of a pod: {why}.")], firewall, ..blank }
         }))
     }
 
@@ -161,6 +166,7 @@ impl Node {
         mut snapshot: Snapshot,
         mark_pods: impl FnOnce(&mut Snapshot, &Peers),
     ) -> Snapshot {
+        let began = Instant::now();
         thread::scope(|scope| {
             let firewall = (depth == Depth::Full).then(|| scope.spawn(|| firewall::read(&self.tools)));
             let peers = read_wiring(&mut snapshot);
@@ -168,6 +174,7 @@ impl Node {
             if let Some(firewall) = firewall {
                 read_details(&mut snapshot);
                 snapshot.firewall = firewall.join().ok();
+                snapshot.finished = snapshot.time.plus(began.elapsed());
             }
         });
         snapshot

@@ -7,7 +7,7 @@ use super::links::Peers;
 use super::namespaces::{self, Location, Namespace, Nsid};
 use super::netlink::Netlink;
 use super::uplinks::Uplinks;
-use super::{read_wiring, routes};
+use super::{read_wiring, rights, routes};
 use crate::recording::{IfIndex, Link, NetnsId, Snapshot};
 
 /// How long a namespace that a thorough search missed gets only quick ones.
@@ -79,11 +79,16 @@ impl PodFinder {
         node.links.iter_mut().for_each(|link| link.to_pod = to_pods.contains(&link.index));
         if pods.len() < to_pods.len() {
             node.gaps.push(format!(
-                "Could not find the namespace of {} of the {} pods, so what happens inside them is not seen. \
+                "Could not find the namespace of {} of the {} pods, so what happens inside them is not seen{}. \
                  In a container, podpath needs the host's processes (hostPID) or the host's root at /host.",
                 to_pods.len() - pods.len(),
-                to_pods.len()
+                to_pods.len(),
+                rights::note_on(&[rights::SYS_PTRACE])
             ));
+        }
+        let barred = rights::note_on(&[rights::SYS_ADMIN]);
+        if !pods.is_empty() && !barred.is_empty() {
+            node.gaps.push(format!("Could not read the pods' own rules, routes and listeners{barred}."));
         }
         pods
     }

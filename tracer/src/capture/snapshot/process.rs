@@ -8,10 +8,8 @@ use std::path::Path;
 use nix::fcntl::{OFlag, open, openat, readlinkat};
 use nix::sys::stat::Mode;
 
-use super::namespaces;
+use super::{namespaces, rights};
 use crate::recording::NetnsId;
-
-pub const CAP_NET_ADMIN: u32 = 12;
 
 /// All process ids, the highest and so mostly the newest first.
 pub fn ids() -> impl Iterator<Item = u32> {
@@ -47,11 +45,10 @@ pub fn administrators(netns: NetnsId) -> impl Iterator<Item = (Process, Owner)> 
         let field = |name: &str, column| {
             status.lines().find_map(|line| line.strip_prefix(name))?.split_whitespace().nth(column)
         };
-        let capabilities = u64::from_str_radix(field("CapEff:", 0)?, 16).ok()?;
         let owner = Owner { user: field("Uid:", 0)?.parse().ok()?, group: field("Gid:", 0)?.parse().ok()? };
         // A set-user-id program has its capabilities, but the user who started it chose its arguments.
         let own_rights = field("Uid:", 0) == field("Uid:", 1);
-        (capabilities >> CAP_NET_ADMIN & 1 == 1 && own_rights && process.link("ns/user") == own_users)
+        (rights::NET_ADMIN.is_in(&status) && own_rights && process.link("ns/user") == own_users)
             .then_some((process, owner))
     })
 }

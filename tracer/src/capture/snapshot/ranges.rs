@@ -6,7 +6,7 @@ use ipnet::IpNet;
 
 use super::tools::Toolbox;
 use super::{ipset, nftables};
-use crate::recording::{IfIndex, Route, RouteKind, Snapshot};
+use crate::recording::{IfIndex, Route, RouteKind, Snapshot, is_link_local};
 
 /// `RTPROT_BIRD`, and the number that Felix gives its routes.
 const CALICO_PROTOCOLS: [u8; 2] = [12, 80];
@@ -77,11 +77,7 @@ fn pod_devices(node: &Snapshot) -> BTreeSet<IfIndex> {
 }
 
 fn is_plausible(range: IpNet) -> bool {
-    let link_local = match range {
-        IpNet::V4(range) => range.addr().is_link_local(),
-        IpNet::V6(range) => range.addr().is_unicast_link_local(),
-    };
-    range.prefix_len() >= SHORTEST_PREFIX && !link_local && !range.addr().is_multicast()
+    range.prefix_len() >= SHORTEST_PREFIX && !is_link_local(range.addr()) && !range.addr().is_multicast()
 }
 
 /// Whether both could have been cut from one cluster range: they are close, or of one size and not far apart.

@@ -14,12 +14,11 @@ use nix::sys::prctl;
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::{Gid, Pid, Uid, chroot, fchdir, geteuid, setgroups, setresgid, setresuid};
 
-use super::process::CAP_NET_ADMIN;
+use super::rights::{NET_ADMIN, NET_RAW};
 use super::roots::Root;
 
 /// The kernel shows rules only to CAP_NET_ADMIN, and iptables asks through a raw socket.
-const KEPT: [u32; 2] = [CAP_NET_ADMIN, CAP_NET_RAW];
-const CAP_NET_RAW: u32 = 13;
+const KEPT: [u32; 2] = [NET_ADMIN.number, NET_RAW.number];
 
 const TIME_LIMIT: Duration = Duration::from_secs(20);
 /// As much as the parsers take.
@@ -111,7 +110,9 @@ pub fn output(command: &mut Command) -> io::Result<String> {
     let complaint =
         complaints.find(|line| !status.success() || line.starts_with("Error") || line.contains("failed"));
     match complaint {
-        Some(line) => Err(io::Error::other(line.chars().take(MAX_COMPLAINT).collect::<String>())),
+        Some(line) => {
+            Err(io::Error::other(line.trim_end_matches('.').chars().take(MAX_COMPLAINT).collect::<String>()))
+        }
         None if !status.success() => Err(io::Error::other(status.to_string())),
         None => Ok(String::from_utf8(text)
             .unwrap_or_else(|text| String::from_utf8_lossy(text.as_bytes()).into_owned())),

@@ -144,7 +144,7 @@ impl Tool {
 
 impl fmt::Display for Tool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}", self.path.display())?;
+        write!(f, "{}", self.path.with_file_name(&self.called).display())?;
         self.root.as_ref().map_or(Ok(()), |root| write!(f, " in {}", root.label))
     }
 }
