@@ -102,6 +102,16 @@ fn a_tunnel_that_is_one_byte_too_large_for_its_underlay() -> Result<()> {
 }
 
 #[test]
+fn a_tunnel_with_no_peer_and_no_device_is_held_against_the_default_route() -> Result<()> {
+    let lab = Pair::up()?.lab;
+    lab.at("b")?.ip("link add early mtu 1450 up type vxlan id 7 dstport 4790\n")?;
+    Checkup::of(&lab, "b")?.assert_passed("tunnel_mtu");
+    lab.at("b")?.ip("link set early mtu 1500\n")?;
+    Checkup::of(&lab, "b")?.finding("tunnel_mtu", &["early", "eth0"]);
+    Ok(())
+}
+
+#[test]
 fn a_tunnel_that_is_down_but_not_one_that_was_never_used() -> Result<()> {
     let lab = Pair::up()?.lab;
     lab.at("b")?.ip("link add unused type vxlan id 7 dstport 4790\n")?;

@@ -35,7 +35,7 @@ pub fn check(facts: &Facts) -> Answer {
     match doubt {
         Some(why) => Answer::Unknown(why),
         None if passages.is_empty() => {
-            Answer::Skipped("The node has no address that another could reach.".into())
+            Answer::Skipped("The node knows no other, and has no subnet where one could be.".into())
         }
         None => Answer::Passed(format!("No rule stops {tunnel}TCP {KUBELET_PORT} or the pods' traffic.")),
     }

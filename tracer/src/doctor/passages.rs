@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use super::Facts;
-use super::tunnels::{self, Leg, address_of, is_link_local};
+use super::tunnels::{self, Leg, address_of};
 use crate::netfilter::{Query, Way};
-use crate::recording::{Link, Proto, Route, RouteKind, RouteQuery, Snapshot, Tunnel, Tuple};
+use crate::recording::{Link, Proto, Route, RouteKind, RouteQuery, Snapshot, Tunnel, Tuple, is_link_local};
 
 pub const KUBELET_PORT: u16 = 10250;
 const CLIENT_PORT: u16 = 49152;
@@ -185,23 +185,7 @@ fn known_or_neighbours<'a>(
     if !known.is_empty() {
         return (Others::Nodes, known);
     }
-    let by_default = node
-        .routes
-        .iter()
-        .filter(|route| route.destination.prefix_len() == 0)
-        .flat_map(|route| &route.next_hops);
-    let named =
-        tunnel.and_then(|tunnel| tunnel.underlay.or_else(|| Some(node.device_of(tunnel.local?)?.index)));
-    let preferred = named.or(by_default.map(|hop| hop.device).next());
-    let is_uplink =
-        |link: &Link| link.up && !link.loopback && link.tunnel.is_none() && !link.leads_to_pods(node);
-    let own = node.addresses.iter().filter(|own| !is_link_local(own.net.addr()));
-    let own =
-        own.filter(|own| tunnel.and_then(|tunnel| tunnel.local).is_none_or(|local| local == own.net.addr()));
-    let own = own.filter_map(|own| Some((own.net, node.link(own.device).filter(|link| is_uplink(link))?)));
-    let Some((subnet, device)) =
-        own.min_by_key(|(net, link)| (Some(link.index) != preferred, net.addr().is_ipv6()))
-    else {
+    let Some((subnet, device)) = tunnels::likely_uplink(node, tunnel) else {
         return (Others::Neighbours, Vec::new());
     };
     let hosts = subnet.hosts().filter(|&host| !node.is_local(host)).take(MOST_PACKETS);

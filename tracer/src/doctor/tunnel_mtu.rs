@@ -55,7 +55,10 @@ fn narrowest_underlay<'a>(node: &'a Snapshot, link: &Link, tunnel: &Tunnel) -> O
             ipv6: leg.peer.is_ipv6(),
         }
     };
-    let bound = tunnel.underlay.and_then(|index| node.link(index)).or_else(|| node.device_of(tunnel.local?));
+    // The IPIP device that the kernel makes by itself is up on some nodes, and carries nothing.
+    let is_set_up = tunnel.vni.is_some() || tunnel.local.is_some();
+    let likely = || Some(tunnels::likely_uplink(node, Some(tunnel)).filter(|_| is_set_up)?.1);
+    let bound = tunnel.underlay.and_then(|index| node.link(index)).or_else(likely);
     let ipv6 = tunnel.local.is_some_and(|local| local.is_ipv6());
     let without_peers = bound.map(|device| Underlay { device, mtu: device.mtu, ipv6 });
     tunnels::legs(node, link, tunnel)

@@ -3,9 +3,11 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
+use ipnet::IpNet;
+
 use super::{Answer, Facts, Finding};
 use crate::diagnose::Cause;
-use crate::recording::{Link, RouteQuery, Snapshot, Tunnel};
+use crate::recording::{Link, RouteQuery, Snapshot, Tunnel, is_link_local};
 
 /// How this node and another reach each other, outside any tunnel.
 #[derive(Clone, Copy)]
@@ -39,11 +41,21 @@ pub fn address_of(node: &Snapshot, device: &Link, other: IpAddr) -> Option<IpAdd
     own.filter(|&own| !is_link_local(own)).find(|own| own.is_ipv4() == other.is_ipv4())
 }
 
-pub fn is_link_local(address: IpAddr) -> bool {
-    match address {
-        IpAddr::V4(address) => address.is_link_local(),
-        IpAddr::V6(address) => address.is_unicast_link_local(),
-    }
+/// The address and device by which a node that knows no other would reach them.
+pub fn likely_uplink<'a>(node: &'a Snapshot, tunnel: Option<&Tunnel>) -> Option<(IpNet, &'a Link)> {
+    let local = tunnel.and_then(|tunnel| tunnel.local);
+    let mut defaults = node.routes.iter().filter(|route| route.destination.prefix_len() == 0);
+    let by_default = defaults.find_map(|route| Some(route.next_hops.first()?.device));
+    let preferred = tunnel.and_then(|tunnel| tunnel.underlay).or(by_default);
+    let own = node
+        .addresses
+        .iter()
+        .filter(|own| !is_link_local(own.net.addr()) && local.is_none_or(|local| local == own.net.addr()));
+    own.filter_map(|own| Some((own.net, node.link(own.device)?)))
+        .filter(|(_, link)| link.up && !link.loopback && link.tunnel.is_none())
+        .min_by_key(|(net, link)| {
+            (Some(link.index) != preferred, link.leads_to_pods(node), net.addr().is_ipv6())
+        })
 }
 
 pub fn working(node: &Snapshot) -> impl Iterator<Item = (&Link, &Tunnel)> {
