@@ -1,5 +1,6 @@
 //! A failed packet with its surroundings, as each cause examines it.
 
+use std::iter;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -8,7 +9,7 @@ use super::crossing::{Crossing, Doubt};
 use super::progress::Failure;
 use super::scene::{Located, Moment, Scene};
 use crate::path::{Direction, Fate, Flow, IcmpError, Node, Place, Step, Trail};
-use crate::recording::{DropSite, EventKind, Link, RouteQuery, Snapshot};
+use crate::recording::{DropSite, EventKind, Link, RouteQuery, Snapshot, Time};
 
 pub struct Case<'a> {
     pub scene: Scene<'a>,
@@ -56,7 +57,11 @@ impl<'a> Case<'a> {
 
     /// For a trail that ends by leaving a node: how sure it is that the packet never arrived.
     pub fn never_arrived(&self) -> Option<Result<Evidence, Doubt>> {
-        Some(self.departure()?.never_arrived(&self.scene, self.flow, self.trail))
+        let crossing = self.departure()?;
+        Some(match crossing.is_sent_away(self.flow, self.trail) {
+            true => Ok(Evidence::Observed),
+            false => crossing.never_arrived(&self.scene, self.flow, self.trail),
+        })
     }
 
     /// The node that sent the packet over the last crossing.
@@ -134,19 +139,26 @@ impl<'a> Case<'a> {
         self.node.around(self.last.event.netns, self.last.event.time)
     }
 
-    /// Its last full snapshot before the packet first got there, and the first after it last did. Failing that, one
-    /// from between its transmissions.
+    /// Its last full snapshot that was finished before the packet first got there, and the first that began after it
+    /// last did. Failing that, one from between its transmissions.
     pub fn before_and_after(&self) -> (Option<&'a Arc<Snapshot>>, Option<&'a Arc<Snapshot>>) {
         let (netns, first, last) = (self.last.event.netns, self.trail.last_hop().since, self.last.event.time);
         let between = || self.node.full_before(netns, last).filter(|snapshot| snapshot.time > first);
-        (self.node.full_before(netns, first), self.node.full_after(netns, last).or_else(between))
+        let earlier =
+            |snapshot: &&Arc<Snapshot>| self.node.full_before(netns, Time(snapshot.time.0.checked_sub(1)?));
+        let before = iter::successors(self.latest(), earlier).find(|snapshot| snapshot.finished <= first);
+        (before, self.node.full_after(netns, last).or_else(between))
+    }
+
+    /// The last full snapshot that began before the packet first got there. Its counters may or may not include it.
+    pub fn latest(&self) -> Option<&'a Arc<Snapshot>> {
+        self.node.full_before(self.last.event.netns, self.trail.last_hop().since)
     }
 
     /// The full snapshots that may show the fault, the likeliest first.
     pub fn full_states(&self) -> impl Iterator<Item = &'a Snapshot> + Clone + use<'a> {
-        let (before, after) = self.before_and_after();
         let prompt = self.node.full_after(self.last.event.netns, self.trail.last_hop().since);
-        [prompt, after, before].into_iter().flatten().map(Arc::as_ref)
+        [prompt, self.before_and_after().1, self.latest()].into_iter().flatten().map(Arc::as_ref)
     }
 
     /// By how much these counters rose meanwhile. A pod's may have been read only once, and then count from 0.

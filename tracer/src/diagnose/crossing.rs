@@ -3,10 +3,12 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
+use ipnet::IpNet;
+
 use super::Evidence;
 use super::scene::{Located, Moment, Scene};
 use crate::path::{Flow, Place, Step, Trail};
-use crate::recording::{Link, Route, RouteQuery, Routed, Time};
+use crate::recording::{Link, Route, RouteQuery, Routed, Snapshot, TABLE_MAIN, Time};
 
 /// Allows for the network's delay in comparing two nodes' times.
 const MARGIN: Duration = Duration::from_millis(50);
@@ -82,6 +84,23 @@ impl<'a> Crossing<'a> {
         self.peer.or(gateway).unwrap_or(self.step.packet.own_tuple().dst)
     }
 
+    /// Whether the packet left the very node that it was for: one that has the pod, or to which another node routes
+    /// that range of pods.
+    pub fn is_sent_away(&self, flow: &Flow<'_>, trail: &Trail<'_>) -> bool {
+        let (node, time) = (flow.node(self.step.node), self.step.event.time);
+        let dst = self.step.packet.own_tuple().dst;
+        let routed_here = || {
+            let before = trail.steps().rfind(|step| step.node != self.step.node)?;
+            let sender = flow.node(before.node);
+            let route = sender.at(sender.netns, before.event.time)?.best_route(TABLE_MAIN, dst)?;
+            let own = node.at(node.netns, time)?;
+            Some(route.destination.prefix_len() > 0 && has_pods_in(own, route.destination))
+        };
+        let by_default = self.route.is_some_and(|route| route.destination.prefix_len() == 0);
+        (self.peer.is_none() && self.far().is_none())
+            && (node.place(dst, time) == Some(Place::Pod) || (by_default && routed_here() == Some(true)))
+    }
+
     /// How sure it is that the packet never arrived, or else why that can't be said.
     pub fn never_arrived(
         &self,
@@ -140,6 +159,15 @@ impl<'a> Crossing<'a> {
         }
         Ok(Evidence::Observed)
     }
+}
+
+/// A tunnel's own address comes from the node's pod range too.
+fn has_pods_in(node: &Snapshot, range: IpNet) -> bool {
+    let routes = node.routes.iter().filter(|route| range.contains(&route.destination));
+    let mut devices = routes.flat_map(|route| &route.next_hops).filter_map(|hop| node.link(hop.device));
+    let addresses = node.addresses.iter().filter(|own| range.contains(&own.net.addr()));
+    devices.any(|link| link.leads_to_pods(node))
+        || addresses.filter_map(|own| node.link(own.device)).any(|link| link.tunnel.is_some())
 }
 
 /// Why a packet that no other recording has may have arrived all the same.

@@ -1,5 +1,8 @@
 //! Single rules that stand for no NetworkPolicy: in each backend and hook, in the pod, and on the tunnel's packet.
 
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
 use crate::scenario::Variant::{Ipv6, Service, Udp};
 use crate::scenario::{A, B, CLIENT, Flow, Scenario, WEB, from};
 use crate::{Backend, Pod, Seen, Serve};
@@ -129,11 +132,25 @@ fn backends() -> Vec<Scenario> {
     ]
 }
 
+/// The first drop starts a snapshot, whose counters take in some of the drops that come after it began.
+fn dropped_during_snapshot() -> Scenario {
+    let started = AtomicU32::new(0);
+    let in_turn = from(CLIENT).times(40).talk(move |_, client, netns| {
+        std::thread::sleep(Duration::from_millis(4) * (started.fetch_add(1, Ordering::Relaxed) % 40));
+        client.run(netns)
+    });
+    Scenario::new("dropped-during-snapshot", "single datagrams are dropped while the rules are being read")
+        .over_udp()
+        .run(B, format!("<iptables> -I FORWARD {TO_WEB} -j DROP"))
+        .flow(by_first_rule(in_turn, B, "filter", "FORWARD"))
+}
+
 fn hard_to_name() -> Vec<Scenario> {
     let by_chance = |chance| {
         format!("<iptables> -I FORWARD {TO_WEB} -m statistic --mode random --probability {chance} -j DROP")
     };
     vec![
+        dropped_during_snapshot(),
         Scenario::new("unknown-interface", "Calico's dispatch chain lacks a new pod's veth")
             .step(|stage| stage.lab.add_pod(Pod::new("shop/new", B)))
             .serve("new", Serve::Tcp, 8080)

@@ -76,6 +76,28 @@ fn routes() -> Vec<Scenario> {
         Scenario::new("policy-routing-blackhole", "a routing rule sends the client's packets to another table")
             .run(A, "ip route add blackhole <web> table 100 && ip rule add from <client> lookup 100")
             .flow(from(CLIENT).dropped("no_route", A).says("100")),
+        Scenario::new("pod-routed-away", "neither the pod's route nor its block's blackhole is left")
+            .run(B, "ip route delete <web> && ip route delete <node-b.block>")
+            .flow(from(CLIENT).lost("no_route", B).says("default").mended_on(B)),
+        Scenario::new("pod-gone-and-routed-away", "its node has no blackhole for the block, as under Canal")
+            .run(B, "ip link delete <web.veth> && ip route delete <node-b.block>")
+            .flow(from(CLIENT).lost("no_route", B).says("gone")),
+        Scenario::new("no-route-after-dnat", "a node's own packet is routed anew once it has its backend's address")
+            .behind_service()
+            .run(A, "ip route add blackhole <web>")
+            .flow(from(A).dropped("no_route", A).says("blackhole").mended_on(A)),
+        Scenario::new("route-by-wrong-node", "with no tunnel, the block is routed to a node that is not recorded")
+            .wiring(Wiring::DIRECT)
+            .third_node()
+            .unrecorded(C)
+            .run(C, "sysctl <forwarding>=0")
+            .run(A, "ip route replace <node-b.block> via <node-c>")
+            .flow(from(CLIENT).lost("no_route", A).says("<node-c>").mended_on(A)),
+        Scenario::new("no-pod-routes-on-any-node", "with no tunnel, neither node has learned the other's block")
+            .wiring(Wiring::DIRECT)
+            .run(A, "ip route delete <node-b.block>")
+            .run(B, "ip route delete <node-a.block>")
+            .flow(from(CLIENT).lost("no_route", A)),
         overlap,
         beside("pool-apart-from-nodes", "the packet is masqueraded, and the reply finds its way")
             .flow(from(CLIENT).to(C, 5432).delivered(C).via(&[A, C])),

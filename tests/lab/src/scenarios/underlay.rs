@@ -2,7 +2,7 @@
 
 use crate::scenario::Variant::{Ipv6, Service, Udp};
 use crate::scenario::{A, B, C, CLIENT, Flow, Scenario, WEB, from};
-use crate::{Client, FABRIC, Pod, Seen, Serve};
+use crate::{Client, FABRIC, Pod, Seen, Serve, Wiring};
 
 /// A veth passes a large segment on whole, which would hide any MTU.
 const NO_OFFLOAD: &str = "ip link set eth0 gso_max_segs 1";
@@ -46,6 +46,32 @@ fn eaten() -> Vec<Scenario> {
         Scenario::new("far-node-not-needed", "the answer shows that the request arrived")
             .unrecorded(B)
             .flow(from(CLIENT).delivered(&format!("{B}|"))),
+    ]
+}
+
+/// No node has a tunnel or another's routes: the fabric knows the pods' ranges, as a cloud's routers may.
+fn routed_by_fabric() -> Vec<Scenario> {
+    let routed = |name, about| {
+        Scenario::new(name, about)
+            .wiring(Wiring::FLANNEL)
+            .run(A, "ip link delete <tunnel>")
+            .run(B, "ip link delete <tunnel>")
+            .run(
+                FABRIC,
+                "ip route add <node-a.block> via <node-a> && ip route add <node-b.block> via <node-b>",
+            )
+    };
+    vec![
+        routed("fabric-routes-pods", "the default route is the right one").flow(from(CLIENT).delivered(B)),
+        routed("fabric-drops-pods", "it drops the request")
+            .run(FABRIC, "<iptables> -A FORWARD -d <web> -j DROP")
+            .flow(from(CLIENT).lost("underlay", A).summary_says(B)),
+        routed("fabric-drops-pods-replies", "it drops the reply")
+            .run(FABRIC, "<iptables> -A FORWARD -s <web> -j DROP")
+            .flow(from(CLIENT).lost("underlay", B).on_reply()),
+        Scenario::new("far-node-unplugged", "the server's node has no carrier")
+            .run(FABRIC, "ip link set <node-b.port> down")
+            .flow(from(CLIENT).lost("underlay", A).summary_says("no carrier").summary_says("<node-b.nic>")),
     ]
 }
 
@@ -130,5 +156,6 @@ fn checksums() -> Vec<Scenario> {
 }
 
 pub(super) fn all() -> Vec<Scenario> {
-    [eats_tunnel().core().and(&[Udp, Ipv6, Service]), eaten(), mtu(), checksums()].concat()
+    [eats_tunnel().core().and(&[Udp, Ipv6, Service]), eaten(), routed_by_fabric(), mtu(), checksums()]
+        .concat()
 }

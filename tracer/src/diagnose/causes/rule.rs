@@ -73,6 +73,7 @@ pub fn find_unnamed(case: &Case<'_>) -> Option<Finding> {
         .windows(2)
         .all(|pair| (pair[0].cause, &pair[0].policies) == (pair[1].cause, &pair[1].policies));
 
+    let is_unread = replayed.state.firewall.as_ref().is_some_and(|firewall| !firewall.unread.is_empty());
     let risen: Vec<String> =
         moved.iter().map(|rule| format!("{rule} (by {})", rule.counter_delta.unwrap_or(0))).collect();
     let mut finding = match accounts.pop() {
@@ -84,8 +85,19 @@ pub fn find_unnamed(case: &Case<'_>) -> Option<Finding> {
         {
             finding(case, account, Evidence::Inferred)
         }
-        _ => unnamed
-            .advising("Trace again with little other traffic, so that the counters single one rule out."),
+        _ => unnamed.advising(match (is_unread, candidates.len()) {
+            (true, _) => format!(
+                "Let podpath read all rules, and trace again: `podpath doctor` on {} says what it lacks.",
+                case.node.name
+            ),
+            (false, 2..) => {
+                "Trace again with little other traffic, so that the counters single one rule out.".into()
+            }
+            (false, _) => {
+                "Trace again. If the rule stays unknown, look for a drop rule whose counter rises meanwhile."
+                    .into()
+            }
+        }),
     }
     .noting(notes.iter().cloned())
     .noting((!risen.is_empty()).then(|| format!("These rules dropped packets meanwhile: {}.", list(&risen))));
@@ -124,9 +136,12 @@ fn replays<'a>(case: &'a Case<'a>) -> impl Iterator<Item = Replayed<'a>> {
     let (before, after) = case.before_and_after();
     let prompt = case.node.full_after(case.last.event.netns, case.trail.last_hop().since);
     let other = prompt.filter(|prompt| after.is_some_and(|after| !Arc::ptr_eq(prompt, after)));
+    let compared =
+        |latest: &&Arc<Snapshot>| after.and(before).is_some_and(|before| Arc::ptr_eq(before, latest));
     let pairs = [
-        after.map(|after| (before, after)).or(before.map(|only| (None, only))),
+        after.map(|after| (before, after)),
         other.map(|prompt| (before, prompt)),
+        case.latest().filter(|latest| !compared(latest)).map(|only| (None, only)),
     ];
     pairs.into_iter().flatten().filter_map(move |(before, after)| {
         let rules = case.scene.rulesets.of(after)?;

@@ -1,9 +1,13 @@
 //! `underlay`: the packet was sent correctly and never arrived. What lies between the nodes is not recorded.
 
+use std::net::IpAddr;
+
 use crate::diagnose::case::Case;
 use crate::diagnose::finding::Finding;
+use crate::diagnose::scene::Located;
 use crate::diagnose::{Cause, Evidence, words};
 use crate::path::Complaint;
+use crate::prose;
 use crate::recording::{EventKind, Link};
 
 pub fn find(case: &Case<'_>) -> Option<Finding> {
@@ -28,13 +32,11 @@ pub fn find(case: &Case<'_>) -> Option<Finding> {
         (None, None) => sent.proto.to_string().to_uppercase(),
     };
     let to = crossing.peer.unwrap_or(sent.dst);
+    if let Some(finding) = dead_link(case, &far, to) {
+        return Some(Finding { evidence, ..finding });
+    }
     let mut finding =
-        Finding::new(Cause::Underlay, evidence, format!("the network between them does not pass {traffic}"))
-            .because(format!(
-                "{near} sent it out of {} to {to}, and {} never received it.",
-                crossing.device.map_or("its uplink", |link| &link.name),
-                far.name()
-            ));
+        Finding::new(Cause::Underlay, evidence, format!("the network between them does not pass {traffic}"));
     if wireguard.is_some() {
         finding.evidence = Evidence::Inferred;
         finding = finding.because(
@@ -76,6 +78,22 @@ pub fn find(case: &Case<'_>) -> Option<Finding> {
     })
 }
 
+/// One of the two nodes is not connected.
+fn dead_link(case: &Case<'_>, far: &Located<'_>, to: IpAddr) -> Option<Finding> {
+    let (near, out) = (case.sender()?, case.departure()?.device?.index);
+    let ours = near.node.around(near.node.netns, near.time).filter_map(|state| state.link(out));
+    let theirs = far.node.around(far.node.netns, far.time).filter_map(|state| state.device_of(to));
+    let mut links = ours.map(|link| (near.name(), link)).chain(theirs.map(|link| (far.name(), link)));
+    let (node, link) = links.find(|(_, link)| !(link.up && link.carrier))?;
+    let what = format!("{node}'s {} {}", link.name, if link.up { "has no carrier" } else { "is down" });
+    Some(Finding::new(Cause::Underlay, Evidence::Observed, what).advising(match link.up {
+        true => format!("Look at the cable, switch port or virtual NIC of {} on {node}.", link.name),
+        false => {
+            format!("Bring {} up on {node}, with its routes, and find out what took it down.", link.name)
+        }
+    }))
+}
+
 /// Where the sender leaves a tunnel's checksum or segmentation to its NIC: a sentence that says so, and advice.
 pub fn offload_suspects(case: &Case<'_>) -> Option<(String, String)> {
     let (crossing, sender) = (case.crossing.as_ref()?, case.sender()?);
@@ -102,8 +120,7 @@ pub fn offload_suspects(case: &Case<'_>) -> Option<(String, String)> {
         (tunnel.unwrap_or(nic), tunnel.map_or_else(Vec::new, |link| on(link, "tx-checksum-ip"))),
     ];
     let suspects: Vec<_> = suspects.into_iter().filter(|(_, names)| !names.is_empty()).collect();
-    let listed: Vec<_> =
-        suspects.iter().map(|(link, names)| format!("{} on {}", names.join(" and "), link.name)).collect();
+    let devices: Vec<&str> = suspects.iter().map(|(link, _)| link.name.as_str()).collect();
     let commands: Vec<_> = suspects
         .iter()
         .map(|(link, names)| {
@@ -114,11 +131,7 @@ pub fn offload_suspects(case: &Case<'_>) -> Option<(String, String)> {
     let driver = nic.driver.as_ref().map_or_else(String::new, |driver| format!(" (driver {driver})"));
     (!suspects.is_empty()).then(|| {
         (
-            format!(
-                "A suspect is {}'s offload{driver}, which some NICs get wrong: {}.",
-                sender.name(),
-                listed.join("; ")
-            ),
+            format!("{}'s offload on {}{driver} is a suspect too.", sender.name(), prose::list(&devices, 2)),
             format!("To rule the offload out, run on {}: {}.", sender.name(), commands.join(", then ")),
         )
     })

@@ -142,7 +142,7 @@ fn lost(case: &Case<'_>, mut finding: Finding, absence: Evidence) -> Verdict {
     let near = &case.node.name;
     let far = destination_node(case.scene, case.flow, case.trail)
         .or_else(|| Some(case.departure()?.far()?.name().to_owned()));
-    let far = far.unwrap_or_default();
+    let far = far.filter(|far| far != near).unwrap_or_else(|| "its pod".to_owned());
     let tunnel = case
         .last
         .packet

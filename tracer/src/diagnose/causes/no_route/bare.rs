@@ -1,12 +1,15 @@
 //! A packet for a pod that left its node with no tunnel around it, by a route that does not lead to the pod's node.
 
-use super::missing::{is_pod_address, missing_route};
+use ipnet::IpNet;
+
+use super::missing::{is_pod_address, missing_route, who_still_uses};
 use crate::diagnose::case::Case;
 use crate::diagnose::causes::rp_filter::without;
 use crate::diagnose::finding::Finding;
 use crate::diagnose::scene::Located;
 use crate::diagnose::{Cause, Evidence, words};
-use crate::recording::{Route, RouteKind, RouteQuery, Routed};
+use crate::path::{Direction, Place};
+use crate::recording::{Route, RouteKind, RouteQuery, Routed, Snapshot, TABLE_MAIN, is_link_local};
 
 pub fn sent_bare(case: &Case<'_>) -> Option<Finding> {
     let crossing = case.crossing.as_ref().filter(|crossing| crossing.peer.is_none())?;
@@ -37,34 +40,95 @@ pub fn sent_bare(case: &Case<'_>) -> Option<Finding> {
     };
     if route.destination.prefix_len() > 0 {
         let otherwise = without(state, route);
-        let Routed::By(proper) = otherwise.route(&RouteQuery::to(dst)) else { return None };
-        return (proper.kind == RouteKind::Unicast && proper.destination.prefix_len() > 0).then(|| {
-            finding
-                .because(format!("That route overrides {}.", words::route(state, proper)))
-                .mended_by(here.name(), words::route_deletion(state, route))
-        });
+        return match otherwise.route(&RouteQuery::to(dst)) {
+            Routed::By(proper)
+                if proper.kind == RouteKind::Unicast && proper.destination.prefix_len() > 0 =>
+            {
+                Some(
+                    finding
+                        .because(format!("That route overrides {}.", words::route(state, proper)))
+                        .mended_by(here.name(), words::route_deletion(state, route)),
+                )
+            }
+            _ => wrong_gateway(finding, &here, state, route, &far?.0),
+        };
     }
-    // Where the underlay routes pod addresses itself, the default route is the right one.
-    let has_pod_routes = |at: &Located<'_>| {
-        at.state().is_some_and(|state| {
-            let to_node = |route: &Route| {
-                route
-                    .next_hops
-                    .iter()
-                    .filter_map(|hop| hop.gateway)
-                    .any(|gateway| case.owner(gateway).is_some())
-            };
-            state
-                .links
-                .iter()
-                .any(|link| link.tunnel.is_some() && (link.up || link.kind.as_deref() == Some("vxlan")))
-                || state.routes.iter().any(|route| route.destination.prefix_len() > 0 && to_node(route))
-        })
+    let ends = [Some(here), far.map(|(far, _)| far)];
+    if ends.iter().flatten().any(|at| has_pod_routes(case, at)) {
+        return Some(missing_route(case, finding, &here, state, dst));
+    }
+    if far.is_some_and(|(far, _)| is_left_to_the_network(case, &here, &far)) {
+        return None;
+    }
+    Some(Finding { evidence: Evidence::Inferred, ..missing_route(case, finding, &here, state, dst) }.because(
+        "No node here has a tunnel or pod routes. If the network between them is meant to route pod addresses, it is \
+         that which fails.",
+    ))
+}
+
+/// A packet for the node's own pods, which the node has no route to.
+pub fn sent_away(case: &Case<'_>) -> Option<Finding> {
+    let crossing = case.departure().filter(|crossing| crossing.is_sent_away(case.flow, case.trail))?;
+    let (here, dst) = (case.sender()?, crossing.step.packet.own_tuple().dst);
+    let state = here.state()?;
+    let route = words::route(state, crossing.route?);
+    let what = format!("{} has no route to {dst} among its pods, so it took {route}", here.name());
+    let finding = Finding::new(Cause::NoRoute, Evidence::Observed, what);
+    let pod = here.node.netns_of(dst).and_then(|netns| here.node.at(netns, here.time));
+    let Some(veth) = pod.and_then(|pod| state.link(pod.host_device?)).filter(|veth| veth.up) else {
+        return Some(
+            finding.because("The pod is gone, or its device is down.").advising(who_still_uses(dst)),
+        );
     };
-    let mut finding = missing_route(case, finding, &here, state, dst);
-    if !has_pod_routes(&here) && !far.is_some_and(|(far, _)| has_pod_routes(&far)) {
-        finding.evidence = Evidence::Inferred;
-        finding = finding.because("No node here has a tunnel or pod routes. If the network between them is meant to route pod addresses, it is that which fails.");
+    let device = veth.master.and_then(|bridge| state.link(bridge)).unwrap_or(veth);
+    Some(finding.mended_by(
+        here.name(),
+        ["ip", "route", "replace", &IpNet::from(dst).to_string(), "dev", &device.name],
+    ))
+}
+
+/// The pod's node is on the gateway's own link, and the gateway is not the router that leads everywhere.
+fn wrong_gateway(
+    finding: Finding,
+    here: &Located<'_>,
+    state: &Snapshot,
+    route: &Route,
+    far: &Located<'_>,
+) -> Option<Finding> {
+    let gateway = route.next_hops.first()?.gateway?;
+    let defaults = state.routes.iter().filter(|route| route.destination.prefix_len() == 0);
+    if defaults.flat_map(|route| &route.next_hops).any(|hop| hop.gateway == Some(gateway)) {
+        return None;
     }
-    Some(finding)
+    let proper = far.state()?.addresses.iter().find(|own| own.net.contains(&gateway))?.net.addr();
+    let mend = ["ip", "route", "replace", &route.destination.to_string(), "via", &proper.to_string()];
+    (route.table == TABLE_MAIN && !is_link_local(gateway)).then(|| {
+        Finding { evidence: Evidence::Inferred, ..finding }
+            .because(format!("The pod is on {}, which has {proper} on that link, not {gateway}.", far.name()))
+            .mended_by(here.name(), mend)
+    })
+}
+
+fn has_pod_routes(case: &Case<'_>, at: &Located<'_>) -> bool {
+    let Some(state) = at.state() else { return false };
+    let specific = state.routes.iter().filter(|route| route.destination.prefix_len() > 0);
+    let mut gateways = specific.flat_map(|route| &route.next_hops).filter_map(|hop| hop.gateway);
+    state.links.iter().any(|link| link.tunnel.is_some() && (link.up || link.kind.as_deref() == Some("vxlan")))
+        || gateways.any(|gateway| case.owner(gateway).is_some())
+}
+
+/// Whether the default route is the right one, as where a cloud's routers know the pods' ranges. A request that
+/// reached a pod that way proves it. Calico's blackhole for a node's block says otherwise, and so do nodes on one
+/// link, which need no router.
+fn is_left_to_the_network(case: &Case<'_>, here: &Located<'_>, far: &Located<'_>) -> bool {
+    if case.direction == Direction::Reply {
+        let server = case.last.packet.own_tuple().src;
+        return case.owner(server).is_some_and(|(_, place)| place == Place::Pod);
+    }
+    let Some((ours, theirs)) = here.state().zip(far.state()) else { return false };
+    let has_block =
+        [ours, theirs].iter().flat_map(|state| &state.routes).any(|route| route.kind == RouteKind::Blackhole);
+    let share_link =
+        far.node.main_address().is_some_and(|far| ours.addresses.iter().any(|own| own.net.contains(&far)));
+    !has_block && !share_link
 }

@@ -2,7 +2,7 @@
 
 use ipnet::IpNet;
 
-use super::missing::missing_route;
+use super::missing::{missing_route, who_still_uses};
 use crate::diagnose::case::Case;
 use crate::diagnose::causes::rp_filter::without;
 use crate::diagnose::causes::tunnel::peer_by;
@@ -16,10 +16,12 @@ pub fn discarded(case: &Case<'_>) -> Option<Finding> {
     let reasons = ["IP_INNOROUTES", "IP_OUTNOROUTES", "IP_INADDRERRORS", "IP_INVALID_DEST"];
     let functions =
         ["ip_error", "ip6_pkt_", "dst_discard", "ip_rcv_finish", "ip_rt_bug", "vxlan_xmit", "ip_tunnel_xmit"];
-    let evidence = case.dropped_by(&reasons, &functions)?;
+    let rerouted = rerouted(case);
+    let evidence = rerouted.or_else(|| case.dropped_by(&reasons, &functions))?;
     let mut query = case.route_query();
     // A tunnel drops the inner packet when it has no route to its peer.
     if case.entered().is_none()
+        && rerouted.is_none()
         && let Some(state) = case.states().next()
         && let Some(hop) = state.route(&query).next_hops().first()
     {
@@ -67,9 +69,7 @@ pub fn discarded(case: &Case<'_>) -> Option<Finding> {
                             "{} is this node's pod range. The pod is gone, or its device is down.",
                             route.destination
                         ))
-                        .advising(format!(
-                            "Find who still uses {dst}: a stale endpoint, DNS cache or configuration."
-                        ))
+                        .advising(who_still_uses(dst))
                 }
                 _ if usable => finding(format!("the route {discards} discards it"))
                     .mended_here(case, words::route_deletion(state, route)),
@@ -81,6 +81,13 @@ pub fn discarded(case: &Case<'_>) -> Option<Finding> {
             .advising(format!("See `ip rule list pref {}`, and who added that rule.", rule.priority)),
         _ => missing_route(case, finding(format!("there is no route to {dst}")), &here, state, dst),
     })
+}
+
+/// After DNAT, a local packet is routed anew inside the NAT hook. If that fails, it is netfilter that drops it.
+fn rerouted(case: &Case<'_>) -> Option<Evidence> {
+    let entry = case.last.event.conntrack.filter(|_| case.entered().is_none())?;
+    (entry.original.dst != case.last.outermost().dst && !entry.is_reply)
+        .then_some(case.dropped_by_netfilter()?)
 }
 
 /// The kernel makes no reply that it can't route, and raises no event either.

@@ -71,6 +71,10 @@ pub fn missing_route(
     }
 }
 
+pub fn who_still_uses(gone: IpAddr) -> String {
+    format!("Find who still uses {gone}: a stale endpoint, DNS cache or configuration.")
+}
+
 fn tunnels(state: Option<&Snapshot>) -> impl Iterator<Item = &Link> + Clone {
     state.into_iter().flat_map(|state| &state.links).filter(|link| link.tunnel.is_some())
 }

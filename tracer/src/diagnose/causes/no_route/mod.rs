@@ -12,6 +12,7 @@ use crate::path::Complaint;
 
 pub fn find(case: &Case<'_>) -> Option<Finding> {
     let finding = discarded::discarded(case)
+        .or_else(|| bare::sent_away(case))
         .or_else(|| bare::sent_bare(case))
         .or_else(|| discarded::no_way_back(case))
         .or_else(|| on_the_way(case));
