@@ -13,6 +13,7 @@ use crate::prose::{counted, list};
 
 /// How many policies, and how many rules of each, get a sentence.
 const MOST_EXPLAINED: usize = 8;
+const MOST_IN_SUMMARY: usize = 3;
 
 /// What `profile: cis` writes, in kube-system, kube-public and default.
 const CIS_POLICIES: [&str; 3] =
@@ -30,7 +31,7 @@ pub fn account(scene: &Scene<'_>, side: Side, programmed: &[Policy]) -> Account 
     let subject = match policies.len() {
         0 => "NetworkPolicy".to_owned(),
         1 => format!("the NetworkPolicy {}", list(&policies, 1)),
-        _ => format!("the NetworkPolicies {}", list(&policies, 3)),
+        _ => format!("the NetworkPolicies {}", list(&policies, MOST_IN_SUMMARY)),
     };
     let admit = (!scene.is_reply).then(|| Admit::new(scene, admission, programmed));
     let mut why = denial.policies();
@@ -85,7 +86,8 @@ impl Denial<'_> {
             None => {
                 let names = self.policy_names();
                 let subject = match (names.len(), self.programmed.len()) {
-                    (1, 1) => format!("{} selects", list(&names, 1)),
+                    (1, 1) => "That policy selects".to_owned(),
+                    (named @ 2..=MOST_IN_SUMMARY, all) if named == all => "Those policies select".to_owned(),
                     (0, 0 | 1) => "A policy selects".to_owned(),
                     (0, count) => format!("{count} policies select"),
                     _ => format!("{} select", list(&names, MOST_EXPLAINED)),
@@ -243,7 +245,7 @@ impl Denial<'_> {
         let (scene, src) = (self.scene, self.scene.seen().src);
         let is_own = scene.client.is_none_or(|client| client.src == src);
         (self.side == Side::Ingress && is_own && matches!(scene.holder(src), Holder::Tunnel(_)))
-            .then(|| "A node reaches other nodes' pods from that address, not from its NIC's.".to_owned())
+            .then(|| "A node reaches other nodes' pods from its tunnel address, not its NIC's.".to_owned())
     }
 
     fn translation(&self) -> Option<String> {

@@ -4,7 +4,8 @@ use std::fmt;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use serde::Deserialize;
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
 
 use super::objects::{Name, Pod, Protocol};
 use super::selector::Selector;
@@ -100,10 +101,17 @@ pub struct Port {
 }
 
 #[derive(Clone, Debug, Deserialize)]
-#[serde(untagged, expecting = "a port must be a number up to 65535, or a name")]
+#[serde(untagged, expecting = "a port must be a number up to 65535 without quotes, or a name")]
 pub enum PortName {
     Number(u16),
+    #[serde(deserialize_with = "port_name")]
     Name(String),
+}
+
+/// Kubernetes refuses `"443"` too. Taken as a name, it would silently match nothing.
+fn port_name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    let name = String::deserialize(deserializer)?;
+    if name.contains(char::is_alphabetic) { Ok(name) } else { Err(D::Error::custom("no name")) }
 }
 
 impl NetworkPolicy {

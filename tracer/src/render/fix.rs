@@ -178,19 +178,14 @@ impl Manifest<'_> {
         ));
         let remotes = || self.ports.values().flatten();
         if remotes().any(|remote| matches!(remote, Remote::Node(..))) {
-            let moved = match self.side {
-                Side::Ingress => " If the pod moves, add the tunnel address of the node that it left.",
-                Side::Egress => "",
-            };
-            remarks.push(format!(
-                "These ipBlocks go stale when a server is replaced, for the new one has other addresses.{moved} \
-                 `--fix-scope port` needs no address."
-            ));
-        }
-        if self.side == Side::Ingress && remotes().any(|remote| matches!(remote, Remote::Node(..))) {
-            remarks.push(
-                "A node's address also stands for all that it masquerades, such as NodePort traffic.".into(),
-            );
+            let stale =
+                "These ipBlocks go stale when a server is replaced; `--fix-scope port` needs no address.";
+            remarks.push(stale.into());
+            remarks.extend((self.side == Side::Ingress).then(|| {
+                "They also admit what those nodes masquerade, such as NodePort traffic. If the pod moves, add \
+                 the tunnel address of the node that it left."
+                    .into()
+            }));
         }
         let is_unlabelled = |remote: &&Remote| matches!(remote, Remote::Pods { pods, .. } if pods.is_empty());
         if self.pods.is_empty() || remotes().any(is_unlabelled) {

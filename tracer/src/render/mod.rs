@@ -28,7 +28,7 @@ pub use page::{Page, Tone};
 pub use stream::{Stream, Written};
 pub use terminal::{Terminal, clean, error, stdout, warn};
 
-use crate::diagnose::Report;
+use crate::diagnose::{Outcome, Report};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -74,6 +74,10 @@ pub struct Options {
     /// The command that prints this report's `-o fix`, where there is one.
     #[arg(skip)]
     pub fix_command: Option<String>,
+
+    /// What a page is headed by, and marked as, where that is not the count of failed flows.
+    #[arg(skip)]
+    pub title: Option<(Outcome, String)>,
 
     #[arg(skip = Terminal::detect())]
     pub terminal: Terminal,

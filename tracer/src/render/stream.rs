@@ -92,7 +92,7 @@ impl<W: Write> Stream<W> {
             }
             Sink::Json(flows) => flows.end(report, &mut out),
             Sink::Html(digest, fixes) => {
-                html::write(&digest, report, &fixes.manifests(options.fix_scope)?, &mut out)
+                html::write(&digest, report, &fixes.manifests(options.fix_scope)?, &options, &mut out)
             }
             Sink::Pcapng(verdicts) => Ok(pcapng::write(&verdicts, &options.recordings, &mut out)?),
             Sink::Junit(digest) => junit::write(&digest, report, &mut out),

@@ -32,7 +32,7 @@ pub fn outcome(outcome: Outcome) -> &'static str {
     }
 }
 
-fn evidence(evidence: Evidence) -> &'static str {
+pub fn evidence(evidence: Evidence) -> &'static str {
     match evidence {
         Evidence::Observed => "observed in the kernel",
         Evidence::Replayed => "replayed from the node's rules",

@@ -193,7 +193,12 @@ impl Object {
             }
             _ => return Ok(None),
         };
-        object.map(Some).map_err(|error| format!("{described} is not valid: {error}"))
+        object.map(Some).map_err(|error| {
+            format!(
+                "{described} is not valid: {}",
+                error.to_string().replace("expected u16", "expected a port number")
+            )
+        })
     }
 }
 

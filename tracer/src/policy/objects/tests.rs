@@ -86,6 +86,7 @@ fn a_file_that_is_cut_short_is_refused() {
 
 #[test]
 fn what_is_no_manifest_is_refused() {
+    assert!(refusal(&format!("{POLICY}    ports: [{{port: '443'}}]\n")).contains("without quotes"));
     assert!(refusal("NAME   READY   STATUS\nweb    1/1     Running\n").contains("no Kubernetes object"));
     assert!(
         refusal(&POLICY.replace("podSelector: {}\n  ingress", "policyTypes: [Inbound]\n  ingress"))

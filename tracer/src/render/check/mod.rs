@@ -32,6 +32,12 @@ pub fn write(
             gaps(check).for_each(warn);
             report.warnings.extend(gaps(check).chain(check.notes.iter().cloned()));
             report.warnings.extend(check.not_tested.iter().map(|what| format!("not tested: {what}")));
+            let outcome = match check.result {
+                Grade::Passed => Outcome::Delivered,
+                Grade::Inconclusive => Outcome::Unknown,
+                Grade::Failed => Outcome::Dropped,
+            };
+            let options = Options { title: Some((outcome, headline(check))), ..options };
             return super::report(format, &report, &options, out);
         }
     };

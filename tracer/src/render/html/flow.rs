@@ -48,7 +48,7 @@ pub fn entry(
     };
     let headline = html! {
         (mark(outcome)) " " b { (words::way(flow)) } " " span.fate { (prose(&fate)) } " "
-        span.faint { (words::share(flow, kind.count, digest.count_of_pair(kind))) }
+        span.faint.share { (words::share(flow, kind.count, digest.count_of_pair(kind))) }
     };
     let (id, tone, outcome) = (entry.anchor(), tone(outcome), words::outcome(outcome));
     html! {

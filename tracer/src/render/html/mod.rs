@@ -16,7 +16,7 @@ use sha2::{Digest as _, Sha256};
 
 use self::flow::Shown;
 use super::digest::{Digest, Kind};
-use super::{clean, words};
+use super::{Options, clean, words};
 use crate::diagnose::{Outcome, Report};
 use crate::prose::{counted, number};
 
@@ -64,7 +64,13 @@ impl Group<'_> {
 }
 
 /// `manifests` are what `-o fix` prints.
-pub fn write(digest: &Digest, report: &Report, manifests: &str, out: &mut impl Write) -> io::Result<()> {
+pub fn write(
+    digest: &Digest,
+    report: &Report,
+    manifests: &str,
+    options: &Options,
+    out: &mut impl Write,
+) -> io::Result<()> {
     let mut ids = 1..;
     let groups: Vec<_> = (digest.fates().into_iter())
         .map(|(fate, kinds)| {
@@ -80,7 +86,7 @@ pub fn write(digest: &Digest, report: &Report, manifests: &str, out: &mut impl W
         hash(STYLE),
         hash(SCRIPT)
     );
-    let (outcome, title) = title(digest);
+    let (outcome, title) = options.title.clone().unwrap_or_else(|| title(digest));
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -195,6 +201,9 @@ fn fault(group: &Group<'_>, first: &Entry<'_>) -> Markup {
             dl {
                 (flow::why(group.shared_reasons()))
                 @for verdict in fixes { (flow::fix(verdict)) }
+                @if let Some(weakest) = verdicts().map(|verdict| verdict.evidence).max() {
+                    dt { "Basis" } dd.faint { (words::evidence(weakest)) }
+                }
             }
         }
     }

@@ -9,7 +9,9 @@ use crate::path::Direction;
 use crate::render::words;
 
 const COLUMN: i32 = 370;
+/// Between two columns, and between each two of more.
 const GAP: i32 = 190;
+const NARROW_GAP: i32 = 60;
 const ROW: i32 = 50;
 const TITLE: i32 = 34;
 /// The strip of a column that the lanes run in, and their distance from its middle.
@@ -29,14 +31,19 @@ struct Layout<'a> {
     columns: Vec<Column<'a>>,
     rows: i32,
     top: i32,
+    gap: i32,
 }
 
 pub fn figure(flow: &FlowReport) -> Markup {
     let route = Route::of(flow);
     let layout = Layout::of(&route);
-    let width = layout.left(layout.columns.len()) - GAP + 1;
+    let width = layout.left(layout.columns.len()) - layout.gap + 1;
     let height = layout.bottom() + if layout.columns.len() > 1 { BAND } else { 2 };
     let label = format!("{}: {}", words::way(flow), words::fate(&flow.verdict));
+    let packet = |direction| {
+        let first = flow.hops.iter().find(|hop| hop.direction == direction);
+        first.map(|hop| format!(": {}", hop.packet)).unwrap_or_default()
+    };
     html! {
         figure.scroll {
             svg role="img" aria-label=(label) width=(width) height=(height) viewBox={ "0 0 " (width) " " (height) } {
@@ -45,7 +52,10 @@ pub fn figure(flow: &FlowReport) -> Markup {
                 (layout.lane(&route, Direction::Request, 0, route.request_end))
                 @if let Some((start, end)) = route.reply { (layout.lane(&route, Direction::Reply, start, end)) }
             }
-            figcaption.faint { "─▶ request" @if route.reply.is_some() { "\u{2003}╌▷ reply" } }
+            figcaption.faint {
+                "─▶ request" (packet(Direction::Request))
+                @if route.reply.is_some() { "\u{2003}╌▷ reply" (packet(Direction::Reply)) }
+            }
         }
     }
 }
@@ -60,11 +70,12 @@ impl<'a> Layout<'a> {
             })
             .collect();
         let rows = columns.iter().map(|column| column.stops.len() as i32).max().unwrap_or_default();
-        Self { rows, top: if columns.len() > 2 { BAND } else { 1 }, columns }
+        let (top, gap) = if columns.len() > 2 { (BAND, NARROW_GAP) } else { (1, GAP) };
+        Self { rows, top, gap, columns }
     }
 
     fn left(&self, column: usize) -> i32 {
-        1 + column as i32 * (COLUMN + GAP)
+        1 + column as i32 * (COLUMN + self.gap)
     }
 
     fn bottom(&self) -> i32 {
@@ -122,8 +133,8 @@ impl<'a> Layout<'a> {
         };
         let (x, y) = (self.left(place) + COLUMN, self.crossing_y(place));
         html! {
-            rect.tunnel x=(x) y=(y - 22) width=(GAP) height="44" rx="22" {}
-            text.label x=(x + GAP / 2) y=(if descends(place) { y + 40 } else { y - 30 }) { (words::tunnel(tunnel)) }
+            rect.tunnel x=(x) y=(y - 22) width=(self.gap) height="44" rx="22" {}
+            text.label x=(x + self.gap / 2) y=(if descends(place) { y + 40 } else { y - 30 }) { (words::tunnel(tunnel)) }
         }
     }
 
@@ -136,7 +147,7 @@ impl<'a> Layout<'a> {
             Spot::At(_) => {
                 (self.lanes_x(column) + if descends(column) { -side } else { side }, self.stop_y(stop))
             }
-            Spot::After(_) => (self.left(column) + COLUMN + GAP / 2, self.crossing_y(column) + side),
+            Spot::After(_) => (self.left(column) + COLUMN + self.gap / 2, self.crossing_y(column) + side),
         }
     }
 
@@ -180,7 +191,11 @@ impl<'a> Layout<'a> {
                 @let (x, y) = self.point(end, direction);
                 g.cross {
                     circle cx=(x) cy=(y) r="11" {}
-                    path d=(format!("M{} {}l10 10m0 -10l-10 10", x - 5, y - 5)) {}
+                    @if route.is_unknown {
+                        text.label.doubt x=(x) y=(y + 5) { "?" }
+                    } @else {
+                        path d=(format!("M{} {}l10 10m0 -10l-10 10", x - 5, y - 5)) {}
+                    }
                     @if let Spot::After(stop) = end {
                         @let column = self.column_of(stop);
                         text.label x=(x) y=(self.crossing_y(column) + if descends(column) { -30 } else { 40 }) { (fate) }

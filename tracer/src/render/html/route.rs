@@ -43,6 +43,8 @@ pub struct Route<'a> {
     pub reply: Option<(usize, Spot)>,
     /// The packet that failed, at its end, and what became of it.
     pub death: Option<(Direction, &'static str)>,
+    /// Its trail merely ends there.
+    pub is_unknown: bool,
 }
 
 impl<'a> Route<'a> {
@@ -56,7 +58,8 @@ impl<'a> Route<'a> {
         let is_silent = flow.verdict.outcome == Outcome::Unanswered;
         let failed = flow.verdict.direction.filter(|_| !is_silent).unwrap_or(Direction::Request);
         let death = fate.map(|fate| (failed, fate));
-        let mut route = Self { stops: Vec::new(), request_end: Spot::At(0), reply: None, death };
+        let is_unknown = flow.verdict.outcome == Outcome::Unknown;
+        let mut route = Self { stops: Vec::new(), request_end: Spot::At(0), reply: None, death, is_unknown };
         let turn = route.lay_request(flow);
         if failed == Direction::Reply || moves(flow, Direction::Reply).next().is_some() {
             route.lay_reply(flow, turn);
@@ -97,6 +100,11 @@ impl<'a> Route<'a> {
         }
         self.stops.insert(last + 1, Stop::death(flow, fate, self.node(last)));
         self.request_end = Spot::At(last + 1);
+        // A server that was never reached is not worth a column if it has no node, or if there are two already.
+        let (own, far) = (self.node(last + 1), self.node(last + 2));
+        if far != own && (far.is_none() || self.node(0) != own) {
+            self.stops.truncate(last + 2);
+        }
         last + 1
     }
 
@@ -175,7 +183,7 @@ impl<'a> Stop<'a> {
                 Self::new(Some(&hop.node), Shape::Device, place, format!("{event}, inside the tunnel"))
             }
             None => {
-                let note = format!("{event}, {} to {}", hop.packet, hop.dst);
+                let note = format!("{event}, to {}", hop.dst);
                 Self::new(Some(&hop.node), Shape::Device, place, note)
             }
         };
@@ -194,7 +202,8 @@ impl<'a> Stop<'a> {
         let verdict = &flow.verdict;
         let hook = verdict.rule.as_ref().and_then(|rule| rule.hook).map(|hook| format!(" in {hook}"));
         let cause = verdict.cause.map_or("", words::cause).trim_start_matches([' ', ':', ',']);
-        let node = flow.hops.iter().find(|hop| words::is_drop(hop)).map(|hop| hop.node.as_str());
+        let is_fatal = |hop: &&HopReport| words::is_drop(hop) && Some(hop.direction) == verdict.direction;
+        let node = flow.hops.iter().rfind(is_fatal).map(|hop| hop.node.as_str());
         Self::new(
             node.or(near),
             Shape::Death,
