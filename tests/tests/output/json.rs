@@ -21,6 +21,12 @@ fn reports_hold_to_the_schema() -> Result<()> {
 }
 
 #[test]
+fn the_references_example_holds_to_the_schema() -> Result<()> {
+    let (_, example) = include_str!("../../../docs/reference.md").split_once("```json").unwrap();
+    hold_to_schema("report", &[serde_json::from_str(example.split("```").next().unwrap())?])
+}
+
+#[test]
 fn the_schema_refuses_what_it_does_not_describe() -> Result<()> {
     let mut report = INCIDENTS.metrics.report(&["-o", "json"])?.json()?;
     report["flows"][0]["hops"][0]["colour"] = json!("red");

@@ -144,6 +144,20 @@ fn each_help_has_examples_and_fits_80_columns() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn the_reference_has_every_option() -> Result<()> {
+    let reference = include_str!("../../../docs/reference.md");
+    for command in COMMANDS {
+        let help = plain().run(None, &[command, "-h"])?.stdout;
+        // An option's own line is indented less than what is said about it.
+        let options = help.lines().filter_map(|line| line.get(6..)?.split(' ').next()?.strip_prefix("--"));
+        for option in options {
+            assert!(reference.contains(&format!("--{option}")), "{command} --{option}");
+        }
+    }
+    Ok(())
+}
+
 fn piped_through(program: &str, args: &[&str], input: &str) -> Result<String> {
     let mut command = Command::new(program);
     let mut child =

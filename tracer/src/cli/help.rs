@@ -195,7 +195,7 @@ mod tests {
         for (_, line) in OVERVIEW.iter().chain(EXAMPLES.iter().flat_map(|(_, examples)| *examples)) {
             assert!(line.lines().all(|line| line.len() <= 78), "{line}");
             let own = line.strip_prefix("source <(").map_or(*line, |inner| inner.trim_end_matches(')'));
-            let words = shlex::split(own.split(['|', '>']).next().unwrap()).unwrap();
+            let words = shlex::split(&own.split(['|', '>']).next().unwrap().replace("\\\n", "")).unwrap();
             command().try_get_matches_from(words).unwrap_or_else(|error| panic!("{line}: {error}"));
         }
     }
