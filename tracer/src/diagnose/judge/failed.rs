@@ -22,6 +22,10 @@ pub fn verdict(scene: Scene<'_>, flow: &Flow<'_>, failure: &Failure<'_>) -> Verd
     let mut verdict = match (case.trail.fate, finding) {
         (_, finding) if failure.client_was_told() => refused(&case, finding),
         (Fate::Dropped, finding) => dropped(&case, finding.unwrap_or_else(|| other::explain(&case))),
+        // The kernel did not say why it freed the packet at its destination, and the node's state does.
+        (Fate::Arrived, Some(finding)) if case.site.is_some() && finding.outcome.is_none() => {
+            dropped(&case, finding)
+        }
         (Fate::Left, finding) => match (case.never_arrived(), finding) {
             (Some(Ok(evidence)), Some(finding)) => lost(&case, finding, evidence),
             (Some(Err(doubt)), finding) => unknown::beyond(&case, &doubt, finding),
