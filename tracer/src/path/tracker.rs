@@ -83,7 +83,10 @@ impl Tracker {
             let Some((leg, _)) = self.legs.get_mut(&id) else { return };
             if leg.add_alias(if forward { alias } else { alias.reversed() }, translated) {
                 let (key, same) = Key::of(alias, event.netns);
-                self.bound.insert(key, (id, same == forward));
+                // The loser of a race for one NAT port does not take the winner's replies.
+                if !(translated && discarded && self.bound.contains_key(&key)) {
+                    self.bound.insert(key, (id, same == forward));
+                }
             }
         };
         bind(tuple, tuple_is_forward, false);
