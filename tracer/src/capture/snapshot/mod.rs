@@ -195,16 +195,17 @@ fn read_wiring(snapshot: &mut Snapshot) -> Peers {
 }
 
 fn read_details(snapshot: &mut Snapshot) {
-    let gaps = &mut snapshot.gaps;
+    let gaps = &mut Vec::new();
     snapshot.counters = settings::counters();
     snapshot.listeners = or_gap("the listening sockets", gaps, listeners::read());
     snapshot.virtual_servers = or_gap("IPVS's virtual servers", gaps, ipvs::read());
     snapshot.neighbours = ask("the neighbours", gaps, routes::neighbours);
     snapshot.fdb = ask("the tunnels' forwarding entries", gaps, routes::fdb);
     snapshot.sysctls = settings::sysctls(&snapshot.links);
-    snapshot.sysctls.extend(ask("the neighbour tables' limits", gaps, settings::neighbour_limits));
     or_gap("the devices' offloads", gaps, devices::add_offloads(&mut snapshot.links));
     ask("the devices' tc filters", gaps, |netlink| devices::add_programs(netlink, &mut snapshot.links));
+    ask("the neighbour tables", gaps, |netlink| settings::add_neighbour_tables(netlink, snapshot));
+    snapshot.gaps.append(gaps);
 }
 
 /// Each question gets a socket of its own, so that a dump that failed halfway can't spill into the next.

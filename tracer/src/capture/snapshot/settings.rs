@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::{fs, io};
 
 use super::netlink::{self, Netlink, attribute};
-use crate::recording::Link;
+use crate::recording::{Link, Snapshot};
 
 const SYSCTLS: &[&str] = &[
     "bridge/bridge-nf-call-ip6tables",
@@ -54,24 +54,32 @@ pub fn sysctls(links: &[Link]) -> BTreeMap<String, String> {
     SYSCTLS.iter().map(|&path| path.to_owned()).chain(per_device).filter_map(read).collect()
 }
 
-/// The `gc_thresh` sysctls. They bind every namespace, but only the first has their files.
-pub fn neighbour_limits(netlink: &mut Netlink) -> io::Result<Vec<(String, String)>> {
+/// Adds the `gc_thresh` sysctls, and how often they were hit. They bind every namespace, but only the first has
+/// their files.
+pub fn add_neighbour_tables(netlink: &mut Netlink, snapshot: &mut Snapshot) -> io::Result<()> {
     const HEADER: usize = 4;
     const NDTA_NAME: u16 = 1;
-    let mut limits = Vec::new();
+    const NDTA_STATS: u16 = 7;
+    /// Its place in `ndt_stats`.
+    const TABLE_FULLS: usize = 80;
     for body in netlink.dump(libc::RTM_GETNEIGHTBL, &[0; HEADER])? {
-        let family = match attribute(&body, HEADER, NDTA_NAME).map(netlink::text).as_deref() {
-            Some("arp_cache") => "ipv4",
-            Some("ndisc_cache") => "ipv6",
+        let table = attribute(&body, HEADER, NDTA_NAME).map(netlink::text).unwrap_or_default();
+        let family = match table.as_str() {
+            "arp_cache" => "ipv4",
+            "ndisc_cache" => "ipv6",
             _ => continue,
         };
         for level in 1..=3 {
             let limit = attribute(&body, HEADER, NDTA_NAME + level).and_then(netlink::number);
             let name = format!("net.{family}.neigh.default.gc_thresh{level}");
-            limits.extend(limit.map(|limit| (name, limit.to_string())));
+            snapshot.sysctls.extend(limit.map(|limit| (name, limit.to_string())));
         }
+        let fulls =
+            attribute(&body, HEADER, NDTA_STATS).and_then(|stats| netlink::bytes_at(stats, TABLE_FULLS));
+        let fulls = fulls.map(u64::from_ne_bytes).filter(|&count| count != 0);
+        snapshot.counters.extend(fulls.map(|count| (format!("{table}.table_fulls"), count)));
     }
-    Ok(limits)
+    Ok(())
 }
 
 pub fn counters() -> BTreeMap<String, u64> {
@@ -81,8 +89,6 @@ pub fn counters() -> BTreeMap<String, u64> {
     counters.extend(in_line_pairs(&read("netstat")));
     counters.extend(one_a_line(&read("snmp6")));
     counters.extend(per_cpu("conntrack", &read("stat/nf_conntrack")));
-    counters.extend(per_cpu("arp_cache", &read("stat/arp_cache")));
-    counters.extend(per_cpu("ndisc_cache", &read("stat/ndisc_cache")));
     counters.retain(|_, count| *count != 0);
     counters
 }
