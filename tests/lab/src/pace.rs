@@ -28,7 +28,7 @@ pub(crate) fn wait_until(what: &str, mut happened: impl FnMut() -> Result<bool>)
         if started.elapsed() > patience() {
             bail!("waited {} s in vain for {what}", patience().as_secs());
         }
-        std::thread::sleep(Duration::from_millis(5) * *SLOWDOWN);
+        std::thread::sleep(Duration::from_millis(5) * *SLOWDOWN + started.elapsed() / 20);
     }
     Ok(())
 }

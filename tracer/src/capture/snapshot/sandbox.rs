@@ -93,10 +93,13 @@ pub fn output(command: &mut Command) -> io::Result<String> {
     let mut child = command.spawn()?;
     let deadline = Instant::now() + TIME_LIMIT;
     let finished = collect(&mut child, deadline).and_then(|printed| {
+        // A tool's pipes close before its netlink socket does, which can take the kernel a while.
+        let closed = Instant::now();
+        let pause = || Duration::from_micros(200) + closed.elapsed() / 2;
         loop {
             match child.try_wait()? {
                 Some(status) => break Ok((status, printed)),
-                None => time_left(deadline).map(|_| std::thread::sleep(Duration::from_micros(200)))?,
+                None => time_left(deadline).map(|_| std::thread::sleep(pause()))?,
             }
         }
     });
