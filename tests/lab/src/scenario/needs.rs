@@ -33,6 +33,8 @@ impl Need {
     fn link(kind: &str) -> Self {
         let probe = match kind {
             "vxlan" => "ip link add probe type vxlan id 1 dstport 4789 && bridge -V".into(),
+            // With no addresses it would be a twin of `tunl0`.
+            "ipip" => "ip link add probe type ipip remote 192.0.2.1".into(),
             "vlan" => {
                 "ip link add p type veth peer name q && ip link add link p name probe type vlan id 1".into()
             }

@@ -31,7 +31,9 @@ fn parse(table: &str) -> Vec<VirtualServer> {
 }
 
 fn server(proto: &str, address: &str) -> Option<VirtualServer> {
-    let proto = [Proto::TCP, Proto::UDP, Proto::SCTP].into_iter().find(|it| it.to_string().eq_ignore_ascii_case(proto))?;
+    let proto = [Proto::TCP, Proto::UDP, Proto::SCTP]
+        .into_iter()
+        .find(|it| it.to_string().eq_ignore_ascii_case(proto))?;
     Some(VirtualServer { proto, address: socket(address)?, backends: Vec::new() })
 }
 

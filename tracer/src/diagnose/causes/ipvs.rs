@@ -16,11 +16,15 @@ pub fn find(case: &Case<'_>) -> Option<Finding> {
         None => format!("at {}", tuple.destination()),
     };
     Some(
-        Finding::new(Cause::NoEndpoints, Evidence::Inferred, format!("by IPVS: the Service {service} has no endpoints"))
-            .because(format!(
-                "On {}, its virtual server has no backend that takes new connections (`ipvsadm -Ln`).",
-                case.node.name
-            ))
-            .advising("Give the Service a ready pod. Check its selector, and its pods' readiness."),
+        Finding::new(
+            Cause::NoEndpoints,
+            Evidence::Inferred,
+            format!("by IPVS: the Service {service} has no endpoints"),
+        )
+        .because(format!(
+            "On {}, its virtual server has no backend that takes new connections (`ipvsadm -Ln`).",
+            case.node.name
+        ))
+        .advising("Give the Service a ready pod. Check its selector, and its pods' readiness."),
     )
 }

@@ -44,6 +44,23 @@ pub fn find(case: &Case<'_>) -> Option<Finding> {
         (dialled != tuple.destination())
             .then(|| format!("The client dialled {dialled}, which NAT sends to that address and port.")),
     );
+    // Under IPVS a Service's address is the node's own, so its other ports lead to the node's sockets.
+    let servers = case.full_states().take(1).flat_map(|state| &state.virtual_servers);
+    let ports: Vec<_> = servers
+        .filter(|server| server.address.ip() == tuple.dst)
+        .map(|server| format!("{}/{}", server.address.port(), server.proto))
+        .collect();
+    if !ports.is_empty() {
+        return Some(
+            finding
+                .because(format!(
+                    "{} is a Service's address, and IPVS serves only {} on it.",
+                    tuple.dst,
+                    ports.join(", ")
+                ))
+                .advising("Use one of the Service's own ports, not its pods', or add this one to it."),
+        );
+    }
     let Some(listeners) = listeners else {
         return Some(
             finding.advising("Start the server, or correct the address and port that the client uses."),

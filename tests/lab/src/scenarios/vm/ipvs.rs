@@ -18,13 +18,9 @@ pub fn all() -> Vec<Scenario> {
         firewall::reply_dropped(),
         server::no_listener(),
         server::no_endpoints().flow(from(A).refused("no_endpoints", A).summary_says("shop/web")).core(),
+        // Calico accepts a pod's packet to the node ahead of kube-proxy's rule, which would reject it.
         Scenario::new("wrong-service-port", "the client dials the pod's port at the Service's address")
-            .flow(from(CLIENT).to("svc/web", 8080).refused("firewall", A).rule(
-                "<backend>",
-                "filter",
-                "KUBE-IPVS-FILTER",
-            ))
-            .unmendable(),
+            .flow(from(CLIENT).to("svc/web", 8080).refused("no_listener", A).says("80/tcp")),
     ];
     let with_ipvs =
         |it: Scenario| it.behind_service().proxy(Proxy::Ipvs).needs("IPVS in the kernel", "ipvsadm --list");
