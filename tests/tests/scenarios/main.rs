@@ -1,4 +1,5 @@
 //! The scenarios on this machine's kernel, and the means by which they are judged.
 
 mod lab;
+mod on_a_node;
 mod verify;
