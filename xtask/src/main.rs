@@ -9,6 +9,7 @@ mod demo;
 mod deny;
 mod dist;
 mod install;
+mod kernels;
 mod probes;
 mod process;
 mod test;
@@ -34,6 +35,8 @@ enum Chore {
     Vm(vm::Args),
     /// Start a real Kubernetes cluster of three nodes, in namespaces with no way out
     Cluster(cluster::Args),
+    /// Run `podpath verify` on all of those kernels, and print a table
+    Kernels(kernels::Args),
     /// Run every test, as root
     Test(test::Args),
     /// Measure podpath against its goals, as root
@@ -51,6 +54,7 @@ fn run(chore: Chore) -> Result<ExitCode> {
         Chore::Probes(args) => probes::run(args),
         Chore::Vm(args) => vm::run(args),
         Chore::Cluster(args) => cluster::run(args),
+        Chore::Kernels(args) => kernels::run(args),
         Chore::Test(args) => test::run(args),
         Chore::Bench(args) => bench::run(args),
         Chore::Dist(args) => dist::run(args),

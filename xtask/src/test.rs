@@ -1,7 +1,7 @@
 //! Runs every test, as root, and ends on one line that counts them all.
 
 use std::io::{self, BufRead, BufReader, Write};
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
 use std::{env, fmt};
 
 use anyhow::{Context, Result};
@@ -25,7 +25,7 @@ const TOOLS: &[Package] = &[
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Passed to `cargo test`, such as a name or `--test report`
+    /// Passed to `cargo test`, such as a name or `--test scenarios`. Without any, the cluster's tests run too
     #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
     selection: Vec<String>,
 }
@@ -43,24 +43,14 @@ pub fn run(args: Args) -> Result<ExitCode> {
         let runner = serde_json::json!(["sudo", "--preserve-env", "env", path]);
         cargo.args(["--config", &format!("target.'cfg(all())'.runner={runner}")]);
     }
-    cargo.args(["test", "--locked", "--no-fail-fast"]).args(args.selection).env("PODPATH_BIN", podpath);
+    cargo.args(["test", "--locked", "--no-fail-fast"]).args(&args.selection).env("PODPATH_BIN", &podpath);
 
-    let (output, input) = io::pipe()?;
-    cargo.stdout(input.try_clone()?).stderr(input);
-    let mut tests = cargo.spawn().with_context(|| format!("cannot start `{}`", cargo.line()))?;
-    // The command holds the pipe's writing ends, and the output ends only once they are closed.
-    drop(cargo);
     let mut tally = Tally::default();
-    for line in BufReader::new(output).split(b'\n') {
-        let line = line?;
-        let line = String::from_utf8_lossy(&line);
-        tally.read(&line);
-        writeln!(io::stdout(), "{line}")?;
-    }
-
-    if !tests.wait()?.success() {
-        // A build error or a crash counts no test, and must not read as "0 failed".
-        tally.failed = tally.failed.max(1);
+    tally.follow(cargo)?;
+    if args.selection.is_empty() {
+        let mut cluster = build::cargo();
+        cluster.args(["xtask", "cluster", "--test"]).env("PODPATH_BIN", podpath);
+        tally.follow(cluster)?;
     }
     writeln!(io::stdout(), "{tally}")?;
     Ok(if tally.failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
@@ -76,6 +66,27 @@ struct Tally {
 }
 
 impl Tally {
+    /// Runs tests with their output passed through, and counts them.
+    fn follow(&mut self, mut command: Command) -> Result<()> {
+        let (output, input) = io::pipe()?;
+        command.stdout(input.try_clone()?).stderr(input);
+        let mut tests = command.spawn().with_context(|| format!("cannot start `{}`", command.line()))?;
+        // The command holds the pipe's writing ends, and the output ends only once they are closed.
+        drop(command);
+        let failed_before = self.failed;
+        for line in BufReader::new(output).split(b'\n') {
+            let line = line?;
+            let line = String::from_utf8_lossy(&line);
+            self.read(&line);
+            writeln!(io::stdout(), "{line}")?;
+        }
+        if !tests.wait()?.success() {
+            // A build error or a crash counts no test, and must not read as "0 failed".
+            self.failed = self.failed.max(failed_before + 1);
+        }
+        Ok(())
+    }
+
     fn read(&mut self, line: &str) {
         if line.contains("SKIPPED: ") {
             self.gave_up += 1;

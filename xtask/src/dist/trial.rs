@@ -11,7 +11,7 @@ use crate::build;
 use crate::install::{self, Package};
 use crate::process::{Run, as_root};
 
-const INCIDENT: &str = "incident";
+const INCIDENT: &str = "metrics-server";
 
 pub fn run(dist: &Path, tarball: &Path, rpm: &Path) -> Result<()> {
     install::system(&[install::LAB, &[Package::named("git")]].concat())?;
@@ -29,26 +29,37 @@ pub fn run(dist: &Path, tarball: &Path, rpm: &Path) -> Result<()> {
 
     verify("the RPM", "usr/bin/kubectl-podpath", |root| {
         // An empty root has no package that could meet a requirement.
-        as_root("rpm")?.arg("--root").arg(root).args(RPM_OPTIONS).arg(rpm).run()?;
+        as_root("rpm")?.arg("--root").arg(root).args(["--install", "--dbpath=/database"]).arg(rpm).run()?;
         ensure!(root.join("usr/share/man/man1/podpath.1.gz").exists(), "the RPM has no man page");
         Ok(())
     })?;
 
-    verify("cargo install, of the last commit", "bin/podpath", |root| {
+    verify("cargo install --git", "bin/podpath", |root| {
+        let repository = root.join("podpath.git");
+        commit_checkout(&repository)?;
         build::cargo()
-            .args(["install", "--locked", "--git", &format!("file://{}", build::root().display()), "podpath"])
+            .args(["install", "--locked", "--git", &format!("file://{}", repository.display()), "podpath"])
             .arg("--root")
             .arg(root)
             // Only the registry's crates are taken from there: those from git are other packages to cargo.
-            .arg("--target-dir")
+            .args(["--debug", "--target-dir"])
             .arg(build::target())
             .current_dir(root)
             .run()
     })
 }
 
-/// Debian's rpm installs only when told that it is meant, and SUSE's does not know that flag.
-const RPM_OPTIONS: [&str; 2] = ["--install", "--dbpath=/database"];
+/// A new repository of the files as they are now, which is what the rest of the release was made from.
+fn commit_checkout(repository: &Path) -> Result<()> {
+    Command::new("git").args(["init", "--quiet", "--bare"]).arg(repository).run()?;
+    let git = |arguments: &[&str]| {
+        let mut git = Command::new("git");
+        git.args(["-c", "user.name=xtask", "-c", "user.email=xtask@localhost", "-c", "commit.gpgsign=false"]);
+        git.env("GIT_DIR", repository).env("GIT_WORK_TREE", build::root()).args(arguments).run()
+    };
+    git(&["add", "--all", ":/"])?;
+    git(&["commit", "--quiet", "--message=A trial"])
+}
 
 fn verify(source: &str, podpath: &str, install: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     eprintln!("xtask: trying podpath from {source}");

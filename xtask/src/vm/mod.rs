@@ -20,7 +20,8 @@ use crate::process::{Run, search_path, shell_line};
 
 /// Where the guest keeps podpath: in memory, for it starts many times.
 const PROGRAMS: &str = "/run/podpath";
-const DEFAULT_LIMIT: u32 = 900;
+const DEFAULT_LIMIT: u32 = 3600;
+const DEFAULT_CPUS: u8 = 2;
 /// How timeout(1) says that the limit was reached.
 const TIMED_OUT: i32 = 124;
 
@@ -48,6 +49,9 @@ pub struct Args {
     /// Stop the guest after this long
     #[arg(long, value_name = "SECONDS", default_value_t = DEFAULT_LIMIT)]
     pub limit: u32,
+    /// The guest's processors. On a busy machine one does more, for two wait on each other
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_CPUS)]
+    pub cpus: u8,
     /// What to run as root, with podpath on PATH
     #[arg(last = true, default_values = ["podpath", "verify"])]
     pub command: Vec<String>,
@@ -63,6 +67,7 @@ impl Args {
             lockdown: None,
             share: None,
             limit: DEFAULT_LIMIT,
+            cpus: DEFAULT_CPUS,
             command,
         }
     }
@@ -82,6 +87,7 @@ pub fn boot(args: &Args, podpath: &Path) -> Result<u8> {
 
     let mut qemu = qemu(args.arch, args.limit)?;
     let lockdown = args.lockdown.as_ref().map(|mode| format!(" lockdown={mode}")).unwrap_or_default();
+    qemu.args(["-smp", &args.cpus.to_string()]);
     qemu.arg("-kernel").arg(&image.vmlinuz).arg("-initrd").arg(&image.initrd);
     let console = if args.arch == Architecture::Arm64 { "ttyAMA0" } else { "ttyS0" };
     qemu.args(["-append", &format!("console={console} {KERNEL_LINE}{lockdown}")]);
@@ -177,7 +183,7 @@ fn qemu(guest: Architecture, limit: u32) -> Result<Command> {
     qemu.arg(root.join(format!("usr/bin/qemu-system-{}", guest.machine())));
     qemu.arg("-L").arg(root.join("usr/share/qemu")).arg("-L").arg(root.join("usr/share/seabios"));
     // Never KVM: many build machines are guests themselves, and there it can hang.
-    qemu.args(["-accel", "tcg", "-machine", machine, "-cpu", cpu, "-smp", "2", "-m", "3G"]);
+    qemu.args(["-accel", "tcg", "-machine", machine, "-cpu", cpu, "-m", "3G"]);
     qemu.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-nic", "none"]);
     Ok(qemu)
 }
