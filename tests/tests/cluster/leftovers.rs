@@ -53,7 +53,11 @@ fn a_dead_runs_pods_end_and_are_swept_and_a_live_runs_stay() {
 
     signal(&live, Signal::SIGINT);
     let trials = finish(live).exits(0).json()["check"]["trials"].take();
-    assert_eq!((trials.as_array().unwrap().len(), &trials[0]["target"]), (1, &"pod/shop/web-1".into()), "{trials}");
+    assert_eq!(
+        (trials.as_array().unwrap().len(), &trials[0]["target"]),
+        (1, &"pod/shop/web-1".into()),
+        "{trials}"
+    );
     assert_eq!(leftovers(), "");
     until_no_agent_runs();
 }
@@ -62,7 +66,9 @@ fn a_dead_runs_pods_end_and_are_swept_and_a_live_runs_stay() {
 fn a_dry_run_prints_manifests_that_the_server_takes() {
     for (way, objects) in [("", 3), ("--image any:1", 15)] {
         let manifests = check(&format!("dns --dry-run {way}")).exits(0).out;
-        let create = format!("kubectl create --dry-run=client --validate=false -o name -f - <<'END'\n{manifests}\nEND");
+        let create = format!(
+            "kubectl create --dry-run=client --validate=false -o name -f - <<'END'\n{manifests}\nEND"
+        );
         assert_eq!(sh(&create).exits(0).out.lines().count(), objects, "{manifests}");
     }
 }

@@ -28,7 +28,9 @@ fn one_backend_is_down() {
             containers: [{name: main, image: lab.test/pause:1,
                 securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}}]}}",
     );
-    until("kubectl -n shop get endpointslices -o jsonpath='{..endpoints[?(@.conditions.ready==true)]}' | grep web-3");
+    until(
+        "kubectl -n shop get endpointslices -o jsonpath='{..endpoints[?(@.conditions.ready==true)]}' | grep web-3",
+    );
     let faults = check("svc/shop/web -o json").exits(1).faults();
     for node in NODES {
         assert!(faults.contains(&format!("{node} pod/shop/web-3 refused no_listener agent-1")), "{faults:?}");

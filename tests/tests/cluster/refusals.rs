@@ -11,7 +11,12 @@ fn the_shipped_rights_are_enough_and_a_missing_one_is_named() {
 
     let _rights = applied(&fs::read_to_string(format!("{DEPLOY}/rbac.yaml")).unwrap());
     let own = format!("pod/shop/gate --from node/agent-2 {oncall}");
-    check(&format!("{own} -n shop")).exits(2).says(&["shop", "create pods", "delete pods", "create pods/exec"]);
+    check(&format!("{own} -n shop")).exits(2).says(&[
+        "shop",
+        "create pods",
+        "delete pods",
+        "create pods/exec",
+    ]);
     check(&own).exits(0);
     check(&format!("cluster --dry-run {oncall}")).exits(0);
 
@@ -50,7 +55,10 @@ webhooks:
     until("! kubectl -n kube-system run trial --image none --dry-run=server");
     check("dns").exits(2).says(&["cannot reach the admission webhook gate.shop.test", "--ssh"]);
     let faults = check("webhook/gate.shop.test --ssh server-1 --ssh agent-2 -o json").exits(1).faults();
-    assert_eq!(faults, ["svc", "pod"].map(|kind| format!("server-1 {kind}/shop/gate dropped firewall agent-2")));
+    assert_eq!(
+        faults,
+        ["svc", "pod"].map(|kind| format!("server-1 {kind}/shop/gate dropped firewall agent-2"))
+    );
 }
 
 #[test]

@@ -52,7 +52,13 @@ impl Ran {
         let line = |trial: &Value| {
             let flow = trial["flow"].as_u64().map_or(&Value::Null, |place| &report["flows"][place as usize]);
             let verdict = &flow["verdict"];
-            let words = [&trial["client"], &trial["target"], &verdict["outcome"], &verdict["cause"], &verdict["node"]];
+            let words = [
+                &trial["client"],
+                &trial["target"],
+                &verdict["outcome"],
+                &verdict["cause"],
+                &verdict["node"],
+            ];
             words.map(|word| word.as_str().unwrap_or("-")).join(" ")
         };
         let trials = report["check"]["trials"].as_array().unwrap();
@@ -107,7 +113,8 @@ pub fn until(line: &str) -> Ran {
 pub fn import_image(nodes: &[&str]) {
     for node in nodes {
         let ctr = format!("on {node} ctr --namespace k8s.io images");
-        sh(&format!("{ctr} list -q | grep -qx {IMAGE} || {ctr} import /run/cluster/podpath.oci.tar")).exits(0);
+        sh(&format!("{ctr} list -q | grep -qx {IMAGE} || {ctr} import /run/cluster/podpath.oci.tar"))
+            .exits(0);
     }
 }
 

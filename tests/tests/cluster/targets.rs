@@ -4,7 +4,8 @@ use std::time::Instant;
 
 use crate::shell::{applied, check, sh, until};
 
-const AVAILABLE: &str = "kubectl wait --timeout=5s apiservice/v1beta1.metrics.k8s.io --for=condition=Available";
+const AVAILABLE: &str =
+    "kubectl wait --timeout=5s apiservice/v1beta1.metrics.k8s.io --for=condition=Available";
 
 #[test]
 fn metrics_is_explained_mended_and_then_the_whole_cluster_passes() {
@@ -19,7 +20,8 @@ fn metrics_is_explained_mended_and_then_the_whole_cluster_passes() {
 
     assert_eq!(sh(&format!("podpath report {folder}")).exits(1).out, checked.out);
     let report = sh(&format!("podpath report {folder} -o json")).exits(1);
-    let fault = |kind| format!("server-1 {kind}/kube-system/rke2-metrics-server dropped network_policy agent-1");
+    let fault =
+        |kind| format!("server-1 {kind}/kube-system/rke2-metrics-server dropped network_policy agent-1");
     assert_eq!(report.faults(), [fault("svc"), fault("pod")]);
     assert_eq!(report.json()["check"]["trials"].as_array().unwrap().len(), 5);
     sh(&format!("podpath report {folder} -o html")).exits(1).says(&[policy]);

@@ -7,7 +7,7 @@ fn a_firewalled_kubelet_costs_exec_one_node_and_the_image_none() {
     let _firewall = rule("on agent-2", "INPUT -p tcp --dport 10250 --syn -j DROP");
     let target = "node/agent-2:10250 --from apiserver";
     let by_exec = check(&format!("{target} --node-timeout 30s")).exits(1);
-    by_exec.says(&["1 of 1 connection failed", "agent-2: Exec into its pod hung", "--image"]);
+    by_exec.says(&["1 of 1 connection failed", "agent-2: exec into its pod hung", "--image"]);
 
     import_image(&NODES);
     let by_image = check(&format!("{target} --image {IMAGE} -o json")).exits(1);
@@ -32,13 +32,22 @@ fn without_the_api_server_ssh_still_works() {
     let hosts = "--ssh server-1 --ssh agent-2";
     check(&format!("svc/shop/gate {hosts}")).exits(0).says(&["pod/shop/gate"]);
 
-    let stopped = change("on server-1 service stop kube-apiserver", "on server-1 service start kube-apiserver");
+    let stopped =
+        change("on server-1 service stop kube-apiserver", "on server-1 service start kube-apiserver");
     sh("podpath check dns").exits(2).says(&["the API server does not answer", "--ssh"]);
-    sh(&format!("podpath check dns {hosts}")).exits(0).says(&["svc/kube-system/kube-dns", "all 8 connections"]);
+    sh(&format!("podpath check dns {hosts}"))
+        .exits(0)
+        .says(&["svc/kube-system/kube-dns", "all 8 connections"]);
     let faults = sh(&format!("podpath check node/server-1:6443 {hosts} -o json")).exits(1).faults();
-    assert_eq!(faults, ["agent-2", "server-1"].map(|it| format!("{it} node/server-1 refused no_listener server-1")));
+    assert_eq!(
+        faults,
+        ["agent-2", "server-1"].map(|it| format!("{it} node/server-1 refused no_listener server-1"))
+    );
     for node in ["server-1", "agent-2"] {
-        sh(&format!("on {node} sh -c 'ls -d /run/podpath.* /tmp/podpath.* /var/*/podpath.* /dev/podpath.*' | grep .")).exits(1);
+        sh(&format!(
+            "on {node} sh -c 'ls -d /run/podpath.* /tmp/podpath.* /var/*/podpath.* /dev/podpath.*' | grep ."
+        ))
+        .exits(1);
     }
     drop(stopped);
     until("kubectl get --raw /readyz");

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use podpath_lab::rules::Dataplane;
-use podpath_lab::{Cluster, Netns, Pod, Protocol};
+use podpath_lab::{Cluster, Lab, Netns, Pod, Protocol};
 use serde_json::Value;
 
 use crate::up::kubectl;
@@ -20,6 +20,18 @@ const WATCHED: [&str; 3] =
 
 /// All the objects of one kind, by their uids.
 type Objects = BTreeMap<String, Value>;
+
+/// Removes the rules that the lab starts with, which kube-proxy's would get ahead of.
+pub fn forget(lab: &Lab) -> Result<()> {
+    for node in &lab.cluster.nodes {
+        let netns = lab.at(&node.name)?;
+        let rules = netns.run("iptables-nft-save")?;
+        let tables =
+            rules.lines().filter(|line| line.starts_with('*')).map(|table| format!("{table}\nCOMMIT\n"));
+        netns.feed("iptables-nft-restore", &["--wait"], &tables.collect::<String>())?;
+    }
+    Ok(())
+}
 
 /// `nodes` are in the model's order. The threads end with the process.
 pub fn start(fabric: &Netns, nodes: Vec<Netns>) {

@@ -12,7 +12,7 @@ for applet in grep sed gzip; do ln -s busybox /bin/$applet; done
 printf '%s\n' root:x:0:0::/root:/bin/sh sshd:x:100:100::/run/sshd:/bin/false \
     oncall:*:1000:1000::/home/oncall:/bin/sh > /etc/passwd
 printf '%s\n' root:x:0: oncall:x:1000: > /etc/group
-printf '%s required pam_permit.so\n' auth account session > /etc/pam.d/sudo
+printf '%s required pam_permit.so\n' auth account session | tee /etc/pam.d/sudo > /etc/pam.d/other
 echo 'oncall ALL=(ALL) NOPASSWD: ALL' > /etc/sudoers
 printf '%s\n' '127.0.0.1 localhost' "$ADDRESS $NODE" > /etc/hosts
 tr -d - < /proc/sys/kernel/random/uuid > /etc/machine-id
@@ -63,7 +63,9 @@ END
     key=$state/server.key certificate=$state/server.crt
     supervise etcd --data-dir /run/etcd --unsafe-no-fsync --log-level warn \
         --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379
-    supervise kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address "$ADDRESS" \
+    # The watch cache waits for word of progress that an older etcd never sends.
+    supervise kube-apiserver --watch-cache=false \
+        --etcd-servers http://127.0.0.1:2379 --advertise-address "$ADDRESS" \
         --service-cluster-ip-range 10.43.0.0/16 --allow-privileged --enable-aggregator-routing \
         --authorization-mode Node,RBAC --token-auth-file $state/tokens.csv \
         --admission-control-config-file /etc/kubernetes/admission.yaml \

@@ -26,9 +26,10 @@ fn serve(port: u16, answer: impl Fn(TcpStream) -> Result<()> + Sync) -> Result<E
 }
 
 pub fn https(port: u16) -> Result<ExitCode> {
-    // Twice, for a chain that fills a packet as real ones do.
-    let chain = vec![CertificateDer::from_pem_file("/server.crt")?; 2];
+    // Repeated, for a chain that fills a packet as real ones do.
+    let chain = vec![CertificateDer::from_pem_file("/server.crt")?; 4];
     let key = PrivateKeyDer::from_pem_file("/server.key")?;
+    #[allow(deprecated, reason = "it lacks post-quantum key exchange, which this has no use for")]
     let ring = Arc::new(rustls::crypto::ring::default_provider());
     let config = ServerConfig::builder_with_provider(ring).with_safe_default_protocol_versions()?;
     let config = Arc::new(config.with_no_client_auth().with_single_cert(chain, key)?);

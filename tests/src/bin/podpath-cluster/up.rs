@@ -54,6 +54,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     catch_signals()?;
     make_state(args)?;
     let lab = Lab::up(crate::model())?;
+    felix::forget(&lab)?;
     credentials::write(&lab.cluster)?;
     images::write(&args.root)?;
     let _nodes = lab.cluster.nodes.iter().map(|node| boot(args, &lab, node)).collect::<Result<Vec<_>>>()?;

@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use futures::future::BoxFuture;
 use humantime::format_duration;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use super::{Link, Payloads, Remote};
+use super::payload::Payload;
+use super::{Link, Remote};
 use crate::cluster::agent;
 
 const RECEIVE: &str = include_str!("receive.sh");
@@ -54,32 +55,25 @@ impl Pipe {
         Self { input: Box::new(input), output: BufReader::new(Box::new(output)), complaint }
     }
 
-    /// Sends the program and starts it. Without an `architecture`, the script's word is taken for it.
-    pub async fn boot(
-        mut self,
-        payloads: &Payloads,
-        architecture: &str,
-        patience: Duration,
-    ) -> Result<Remote> {
+    /// Sends the program and starts it, once the script is [`ready`](Self::ready).
+    pub async fn boot(mut self, payload: &Payload, patience: Duration) -> Result<Remote> {
         let late =
-            || format!("sending podpath there stalled for {} (--node-timeout)", format_duration(patience));
-        let machine = timeout(patience, self.ready()).await.with_context(late)??;
-        let payload = payloads.choose(if architecture.is_empty() { &machine } else { architecture })?;
+            |_| anyhow!("sending podpath there stalled for {} (--node-timeout)", format_duration(patience));
         for file in payload.libraries.iter().chain([&payload.program]) {
             let announcement = format!("{} {} {}\n", file.name, file.bytes.len(), file.digest);
             for stride in [announcement.as_bytes()].into_iter().chain(file.bytes.chunks(STRIDE)) {
-                timeout(patience, self.write(stride)).await.with_context(late)??;
+                timeout(patience, self.write(stride)).await.map_err(late)??;
             }
             // `head` may read ahead, so nothing follows until it is done.
-            timeout(patience, self.ready()).await.with_context(late)??;
+            timeout(patience, self.ready()).await.map_err(late)??;
         }
         let run = format!("run {} {}\n", payload.command(), agent::COMMAND);
-        timeout(patience, self.write(run.as_bytes())).await.with_context(late)??;
+        timeout(patience, self.write(run.as_bytes())).await.map_err(late)??;
         Remote::greet(self, Some(&payload.program.digest), patience).await
     }
 
-    /// A login may print other things first.
-    async fn ready(&mut self) -> Result<String> {
+    /// The first time, this gives the node's architecture. A login may print other things before it.
+    pub async fn ready(&mut self) -> Result<String> {
         loop {
             if let Some((_, rest)) = self.read().await?.split_once(READY) {
                 return Ok(rest.trim().to_owned());

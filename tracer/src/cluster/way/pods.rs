@@ -85,20 +85,22 @@ impl<'a> Pods<'a> {
     ) -> Result<Remote> {
         let (namespace, patience) = (&self.access.namespace, self.access.node_timeout);
         let architecture = self.inventory.nodes.get(node).map_or("", |node| &node.architecture);
-        if self.access.image.is_none() {
-            payloads.choose(architecture)?;
-        }
+        let payload = self.access.image.is_none().then(|| payloads.choose(architecture)).transpose()?;
         let (name, path) = self.start(node, ledger, &tell).await?;
-        if self.access.image.is_some() {
+        let Some(payload) = payload else {
             let greeted = Remote::greet(Mailbox::new(self.api.clone(), namespace, &name), None, patience);
             return tokio::select! {
                 greeted = greeted => greeted.context("its pod runs, and may have no way to the API server; try --ssh"),
                 why = self.ended(&path) => bail!("its pod ended: {why}"),
             };
-        }
-        let pipe = self.exec(&name).await.map_err(|error| anyhow!("{error:#}. {WITHOUT_EXEC}"))?;
+        };
+        let pipe = match timeout(patience / 3, self.exec(&name)).await {
+            Ok(Ok(pipe)) => pipe,
+            Ok(Err(error)) => bail!("exec into its pod failed ({error:#}). {WITHOUT_EXEC}"),
+            Err(_) => bail!("exec into its pod hung for {}. {WITHOUT_EXEC}", format_duration(patience / 3)),
+        };
         tell("sending podpath");
-        pipe.boot(payloads, architecture, patience).await
+        pipe.boot(payload, patience).await
     }
 
     fn images(&self, node: &str) -> Vec<String> {
@@ -188,16 +190,16 @@ impl<'a> Pods<'a> {
         let buffer = 256 << 10;
         let options = AttachParams::default().container("podpath").stdin(true);
         let options = options.max_stdin_buf_size(buffer).max_stdout_buf_size(buffer);
-        let patience = self.access.node_timeout / 3;
-        let exec = timeout(patience, pods.exec(name, manifest::exec_command(), &options)).await;
-        let exec = exec.map_err(|_| anyhow!("exec into its pod hung for {}", format_duration(patience)))?;
-        let mut exec = exec.map_err(|error| anyhow!("exec into its pod failed ({error})"))?;
+        let mut exec = pods.exec(name, manifest::exec_command(), &options).await?;
         let pipes = exec.stdin().zip(exec.stdout()).zip(exec.stderr()).zip(exec.take_status());
         let (((input, output), errors), status) = pipes.context("exec gave no pipes")?;
-        Ok(Pipe::new(input, output, errors, async move {
+        let mut pipe = Pipe::new(input, output, errors, async move {
             let _connection = exec;
             status.await.and_then(|status| status.message).unwrap_or_else(|| "its exec ended".to_owned())
-        }))
+        });
+        // The API server takes the connection before it has reached the kubelet.
+        pipe.ready().await?;
+        Ok(pipe)
     }
 }
 

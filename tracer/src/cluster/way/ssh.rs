@@ -3,8 +3,9 @@
 use std::process::Stdio;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use tokio::process::Command;
+use tokio::time::timeout;
 
 use super::pipe::{self, Pipe};
 use super::{Payloads, Remote};
@@ -32,12 +33,14 @@ pub async fn open(host: &str, payloads: &Payloads, patience: Duration) -> Result
     let ending = async move {
         ssh.wait().await.map_or("ssh ended".into(), |status| format!("ssh ended with {status}"))
     };
-    Pipe::new(input, output, errors, ending).boot(payloads, "", patience).await.map_err(|error| {
-        match error.to_string().contains("sudo") {
-            true => {
-                anyhow!("{error}; log in as root, or as a user whose sudo needs no password and no terminal")
-            }
-            false => error,
+    let mut pipe = Pipe::new(input, output, errors, ending);
+    let late =
+        |_| anyhow!("ssh did not log in within {} (--node-timeout)", humantime::format_duration(patience));
+    match timeout(patience, pipe.ready()).await.map_err(late)? {
+        Ok(architecture) => pipe.boot(payloads.choose(&architecture)?, patience).await,
+        Err(error) if error.to_string().contains("sudo") => {
+            bail!("{error}; log in as root, or as a user whose sudo needs no password and no terminal")
         }
-    })
+        Err(error) => Err(error),
+    }
 }

@@ -16,6 +16,7 @@ use serde::Serialize;
 pub use self::log::{Absence, Aim, Attempt, Client, Defect, Ending, Expect, Log, Seen, Speech};
 use super::{Cause, FlowReport, Outcome, Party, Report, Verdict};
 use crate::path::Direction;
+use crate::prose::list;
 
 /// Ordered from the worst to the best, so that `min` gives the grade of several.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -155,13 +156,7 @@ fn own_up(log: &mut Log) {
 }
 
 fn some_of(names: BTreeSet<String>) -> Option<String> {
-    const NAMED: usize = 4;
-    let named = names.iter().take(NAMED).map(String::as_str).collect::<Vec<_>>().join(", ");
-    match names.len() {
-        0 => None,
-        1..=NAMED => Some(named),
-        count => Some(format!("{named} and {} more", count - NAMED)),
-    }
+    (!names.is_empty()).then(|| list(&Vec::from_iter(names), 4))
 }
 
 /// One trial for each client and target that the real traffic had, graded by its worst flow.

@@ -67,7 +67,11 @@ fn in_order<T: Ord + Clone>(items: impl Iterator<Item = T>) -> Vec<T> {
 
 /// The rows or the columns to show, and how many are left out.
 fn shown(trials: &[&Trial], key: impl Fn(&Trial) -> String, verbose: bool) -> (Vec<String>, usize) {
-    let all = in_order(trials.iter().map(|trial| key(trial)));
+    let mut all = in_order(trials.iter().map(|trial| key(trial)));
+    // A Service stays ahead of its pods.
+    if !all.iter().any(|name| name.starts_with("svc/")) {
+        all.sort();
+    }
     if verbose || all.len() <= SHOWN {
         return (all, 0);
     }

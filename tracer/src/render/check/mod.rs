@@ -119,9 +119,13 @@ fn as_text(check: &Check, report: &Report, mut options: Options, out: &mut impl 
 
     let absences = check.not_recorded.iter().map(|it| format!("{}: {}", it.node, words::sentence(&it.why)));
     let mut untried: Vec<_> = check.trials.iter().filter(|it| it.flow.is_none()).map(|it| &it.seen).collect();
+    untried.retain(|why| !check.not_recorded.iter().any(|absence| why.ends_with(&absence.node)));
     untried.sort();
     untried.dedup();
-    let notes = untried.into_iter().map(|why| words::sentence(why)).chain(check.notes.iter().cloned());
+    let notes = untried
+        .into_iter()
+        .map(|why| words::sentence(&why.replacen("not", "Not", 1)))
+        .chain(check.notes.iter().cloned());
     section(page, "Not recorded", absences.collect(), options.verbose)?;
     section(page, "Notes", notes.collect(), options.verbose)?;
     section(page, "Not tested", check.not_tested.clone(), true)
