@@ -9,7 +9,7 @@ use pnet::ipv4::Ipv4Packet;
 use pnet::tcp::{self, MutableTcpPacket, TcpFlags, TcpPacket};
 use socket2::{Domain, Protocol, Socket, Type};
 
-use crate::scenario::{A, B, CLIENT, Flow, Scenario, Stage, WEB, from};
+use crate::scenario::{A, B, CLIENT, Flow, Scenario, Stage, Variant, WEB, from};
 use crate::{Attempt, Client, Netns, Pod, Seen, Serve, Wiring, patience};
 
 /// A resolver that keeps its source port, or not, while the Service's one backend is replaced.
@@ -104,6 +104,27 @@ fn forgotten(name: &str, about: &str, loose: u8, verdict: impl Fn(Flow) -> Flow)
         .flow(verdict(flushed))
 }
 
+/// A Service's client and its backend share a bridge.
+fn bridged() -> Vec<Scenario> {
+    let calling = |name, about, setting| {
+        Scenario::new(name, about)
+            .wiring(Wiring::FLANNEL)
+            .needs("br_netfilter", "test -e /proc/sys/net/bridge/bridge-nf-call-iptables")
+            .edit(|cluster| cluster.pod(Pod::new("shop/beside", B)))
+            .behind_service()
+            .run(B, format!("sysctl net.bridge.bridge-nf-call-iptables={setting}"))
+    };
+    let bypassed = calling("bridge-bypasses-nat", "the bridge does not show netfilter the reply", 0).flow(
+        from("beside")
+            .dropped("conntrack_invalid", B)
+            .on_reply()
+            .says("bridge-nf-call-iptables")
+            .mended_on(B),
+    );
+    let healthy = calling("bridge-calls-nat", "it does", 1).flow(from("beside").delivered(B));
+    [bypassed.and(&[Variant::Udp]), vec![healthy]].concat()
+}
+
 pub(super) fn all() -> Vec<Scenario> {
     let stale = backend_replaced("stale-entry", "UDP from one source port still goes to a deleted pod")
         .flow(query(5353).failed("conntrack_stale").on(A).fix_says("conntrack").mended_on(A));
@@ -122,5 +143,5 @@ pub(super) fn all() -> Vec<Scenario> {
             flow.delivered(B)
         }),
     ];
-    [entries, out_of_window()].concat()
+    [entries, out_of_window(), bridged()].concat()
 }

@@ -142,6 +142,20 @@ fn reverse_path() -> Vec<Scenario> {
                     .mended_on(B),
             )
             .core(),
+        Scenario::new(
+            "rp-filter-bare-pod",
+            "the other node leaves the tunnel out, and this one's route is right",
+        )
+        .run(A, "sysctl net.ipv4.conf.all.rp_filter=1")
+        .run(B, "ip route replace <node-a.block> via <node-b.gateway>")
+        .run(FABRIC, "ip route add <node-a.block> via <node-a>")
+        .flow(
+            from(CLIENT)
+                .dropped("rp_filter", A)
+                .on_reply()
+                .says("outside the tunnel")
+                .lacks("/verdict/fix_node"),
+        ),
         two_nics("rp-filter-loose", "the same path passes the loose check", 2).flow(to_second().delivered(B)),
     ];
     [others, stray.and(&[Udp])].concat()
@@ -169,6 +183,9 @@ fn neighbours() -> Vec<Scenario> {
     let peer = |name, about| quick_to_give_up(Scenario::new(name, about).wiring(Wiring::DIRECT));
     let unresolved = || from(CLIENT).refused("neighbour", A).seeing(Seen::Unreachable).says("<node-b>");
     vec![
+        Scenario::new("stale-neighbour", "the node has another MAC address for the pod than the pod has")
+            .run(B, "ip neighbour replace <web> lladdr 02:00:00:00:09:09 dev <web.veth>")
+            .flow(from(CLIENT).dropped("neighbour", B).says("02:00:00:00:09:09").mended_on(B)),
         peer("peer-ignores-arp", "the next hop never answers")
             .run(B, "ip link set <node-b.nic> arp off")
             .flow(unresolved()),

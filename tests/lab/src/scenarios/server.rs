@@ -62,6 +62,9 @@ fn listeners() -> Vec<Scenario> {
                 Ok(())
             })
             .flow(from(CLIENT).refused("no_listener", B).says("127.0.0.1")),
+        Scenario::new("listens-on-udp", "the client and the server differ in their protocol")
+            .serve(WEB, Serve::Udp, 5353)
+            .flow(from(CLIENT).to(WEB, 5353).refused("no_listener", B).says("UDP socket")),
         Scenario::new("burst-of-connections", "many at once, and the queue has room")
             .flow(from(CLIENT).times(32).delivered(B)),
         Scenario::new("slow-server", "the answer takes more than a second")

@@ -20,7 +20,13 @@ pub fn find(case: &Case<'_>) -> Option<Finding> {
     let untranslated = case.direction == Direction::Reply
         && seen.source() != dialled.destination()
         && case.last.packet.tunnel.is_none();
-    if dialled.proto != Proto::TCP || !(untranslated && at_client && reset_it) || case.is_in_transit() {
+    if !(untranslated && at_client) || case.is_in_transit() {
+        return None;
+    }
+    if let Some(finding) = bridged_past_nat(case) {
+        return Some(finding);
+    }
+    if dialled.proto != Proto::TCP || !reset_it {
         return None;
     }
     let (backend, service) = (seen.source(), dialled.destination());
@@ -47,6 +53,43 @@ pub fn find(case: &Case<'_>) -> Option<Finding> {
             .because(format!("{} translated the request, and the reply did not go back through it.", node.name))
             .advising("Masquerade this traffic, so that replies take the same way back."),
     })
+}
+
+/// Between two pods on one bridge, a reply passes conntrack only if the bridge hands its packets to netfilter.
+fn bridged_past_nat(case: &Case<'_>) -> Option<Finding> {
+    let (node, seen) = (case.node, case.last.packet.tuple);
+    let bridge_of = |address| {
+        let veth = node.at(node.netns_of(address)?, case.last.event.time)?.host_device?;
+        node.link(
+            node.netns,
+            node.link(node.netns, veth, case.last.event.time)?.master?,
+            case.last.event.time,
+        )
+    };
+    let bridge =
+        bridge_of(seen.src).filter(|&bridge| Some(bridge.index) == bridge_of(seen.dst).map(|it| it.index))?;
+    let name = format!("net.bridge.bridge-nf-call-ip{}tables", if seen.dst.is_ipv6() { "6" } else { "" });
+    let time = case.trail.last_hop().since;
+    let setting = node.full_after(node.netns, time).or(node.full_before(node.netns, time))?.sysctl(&name);
+    let (backend, service) = (seen.source(), case.flow.tuple().destination());
+    let what = format!(
+        "{} passed the reply from {backend} on, untranslated, for netfilter does not see it",
+        bridge.name
+    );
+    let finding = Finding::new(Cause::ConntrackInvalid, Evidence::Inferred, what)
+        .dropped()
+        .because(format!("The client dialled {service}, and takes no answer from another address."));
+    let enable = ["sysctl".to_owned(), "-w".to_owned(), format!("{name}=1")];
+    match setting {
+        Some(0) => Some(finding.because(format!("{name} is 0.")).mended_by(&node.name, enable)),
+        Some(_) => None,
+        None => Some(
+            finding
+                .because("The module br_netfilter is not loaded.")
+                .mended_by(&node.name, ["modprobe", "br_netfilter"])
+                .and_then(enable),
+        ),
+    }
 }
 
 /// The fix where a rule dropped the packet for being invalid.

@@ -1,12 +1,42 @@
-//! `neighbour`: the next hop's MAC address could not be learned, or there was no room to keep it.
+//! `neighbour`: the next hop's MAC address could not be learned, is out of date, or there was no room to keep it.
 
 use crate::diagnose::case::Case;
 use crate::diagnose::finding::Finding;
-use crate::diagnose::{Cause, Evidence};
+use crate::diagnose::{Cause, Evidence, words};
 use crate::path::{Complaint, Fate};
 use crate::recording::{EventKind, RouteQuery, Snapshot};
 
 pub fn find(case: &Case<'_>) -> Option<Finding> {
+    unresolved(case).or_else(|| stale(case))
+}
+
+/// The sender has a MAC address for the next hop, but not the one that it has now.
+fn stale(case: &Case<'_>) -> Option<Finding> {
+    let evidence = case.dropped_by(&["OTHERHOST"], &["ip_rcv", "ip6_rcv", "ipv6_rcv"])?;
+    let (input, here) = (case.input()?, case.states().next()?);
+    let sent = case.trail.steps().rfind(|step| step.event.kind == EventKind::Transmit)?;
+    let (sender, netns, time) = (case.flow.node(sent.node), sent.event.netns, sent.event.time);
+    let state = sender.full_after(netns, time).or(sender.full_before(netns, time))?;
+    let entry = state.neighbours.iter().find(|entry| {
+        here.device_of(entry.address).is_some_and(|link| link.index == input.index)
+            && entry.address.is_ipv6() == case.last.outermost().dst.is_ipv6()
+            && entry.mac.is_some()
+            && entry.mac != input.mac
+    })?;
+    let (address, wrong, right) = (entry.address.to_string(), entry.mac.as_ref()?, input.mac.as_ref()?);
+    let what = format!("{} sent it to {wrong}, but {address} has the MAC address {right}", sender.name);
+    let finding = Finding::new(Cause::Neighbour, evidence, what)
+        .because(format!("Its neighbour entry for {address} is {}.", entry.state));
+    let mend = ["ip", "neighbour", "del", &address, "dev", &state.link(entry.device)?.name];
+    Some(match netns == sender.netns {
+        true => finding.mended_by(&sender.name, mend),
+        false => {
+            finding.advising(format!("In the sending pod's network namespace, run: {}", words::command(mend)))
+        }
+    })
+}
+
+fn unresolved(case: &Case<'_>) -> Option<Finding> {
     let reasons = ["NEIGH_FAILED", "NEIGH_QUEUEFULL", "NEIGH_DEAD", "NEIGH_CREATEFAIL"];
     let functions = [
         "arp_error_report",

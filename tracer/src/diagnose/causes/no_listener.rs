@@ -83,6 +83,13 @@ pub fn find(case: &Case<'_>) -> Option<Finding> {
         (!names.is_empty())
             .then(|| names.join(", ") + &if more > 0 { format!(" and {more} more") } else { String::new() })
     };
+    let by_other_proto = listeners.iter().find(|one| takes(one, Tuple { proto: one.proto, ..tuple }));
+    let finding = finding.noting(by_other_proto.filter(|_| absent).map(|one| {
+        format!(
+            "A {} socket has that port: see whether the protocol is the right one.",
+            one.proto.to_string().to_uppercase()
+        )
+    }));
     Some(match (absent, list(&|listener| listener.port == tuple.dport)) {
         (true, Some(elsewhere)) => {
             Finding { what: format!("{}; that port is bound only to {elsewhere}", finding.what), ..finding }
@@ -99,7 +106,7 @@ pub fn find(case: &Case<'_>) -> Option<Finding> {
         (_, None) => finding
             .because(match list(&|_| true) {
                 Some(others) => {
-                    format!("No socket there has port {}. {proto} listeners: {others}.", tuple.dport)
+                    format!("No {proto} socket there has port {}. These listen: {others}.", tuple.dport)
                 }
                 None => format!("There is no {proto} listener there at all."),
             })

@@ -1,5 +1,7 @@
 //! `rp_filter`: the node's way back to the sender is not the way that the packet came.
 
+use std::net::IpAddr;
+
 use crate::diagnose::case::Case;
 use crate::diagnose::finding::Finding;
 use crate::diagnose::{Cause, words};
@@ -52,6 +54,15 @@ pub fn find(case: &Case<'_>) -> Option<Finding> {
     let other_nic = route.kind == RouteKind::Unicast
         && is_nic(input)
         && route.next_hops.iter().all(|hop| state.link(hop.device).is_some_and(is_nic));
+    let by_tunnel =
+        route.next_hops.iter().filter_map(|hop| state.link(hop.device)).find(|link| link.tunnel.is_some());
+    if let Some(tunnel) = by_tunnel.filter(|_| is_nic(input) && !is_on_nic(case, state, source, input)) {
+        let sender = case.sender().map_or("The sender's node", |sender| sender.name());
+        return Some(finding.because(format!("{sender} sent a pod's packet outside the tunnel.")).advising(format!(
+            "Have that node route {} through its tunnel, or masquerade the packet. The route by {} is right.",
+            tuple.dst, tunnel.name
+        )));
+    }
     Some(match () {
         () if is_stray => finding.because(futile).mended_here(case, words::route_deletion(state, route)),
         () if other_nic => finding
@@ -66,6 +77,13 @@ pub fn find(case: &Case<'_>) -> Option<Finding> {
             case.node.name
         )),
     })
+}
+
+/// Whether the address is a host's own, and no pod's or tunnel's.
+fn is_on_nic(case: &Case<'_>, state: &Snapshot, address: IpAddr, input: &Link) -> bool {
+    let holder = case.owner(address).and_then(|(at, _)| at.state()?.device_of(address));
+    holder.is_some_and(|link| link.tunnel.is_none())
+        || state.addresses.iter().any(|own| own.device == input.index && own.net.contains(&address))
 }
 
 /// The setting in force on a device: 0 is off, 1 strict and 2 loose.

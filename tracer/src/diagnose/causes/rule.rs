@@ -49,6 +49,12 @@ pub fn find(case: &Case<'_>) -> Option<Finding> {
 
 /// The kernel says that netfilter dropped it, and no one rule can be named.
 pub fn find_unnamed(case: &Case<'_>) -> Option<Finding> {
+    if case.site.is_some_and(|site| site.function_in(&["nf_queue", "__nf_queue"])) {
+        let what = "by a rule that queues it for a program (NFQUEUE), which does not run or is too slow";
+        return Some(Finding::new(Cause::Firewall, Evidence::Observed, what).advising(
+            "Start that program, or delete its rule. /proc/net/netfilter/nfnetlink_queue lists the queues that have one.",
+        ));
+    }
     let evidence = evidence(case)?;
     let replayed = replays(case).next();
     let counted = |ending: &Ending| {
