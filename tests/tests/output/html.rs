@@ -127,6 +127,18 @@ fn is_readable_in_each_medium(page: &mut Browser) -> Result<()> {
 }
 
 #[test]
+fn a_reply_dies_in_the_clients_column() -> Result<()> {
+    let Some(mut page) = open(&INCIDENTS.late, "report.html")? else { return Ok(()) };
+    assert_eq!(page.shown("svg .name")?, ["server-2", "server-1"]);
+    assert_eq!(
+        page.shown("svg .stop .title")?,
+        ["host network", "dropped in INPUT", "eth0", "eth0", "host network"]
+    );
+    assert_eq!(page.shown("#matrix td")?, ["✗ dropped 1 of 2"]);
+    Ok(())
+}
+
+#[test]
 fn markup_from_a_rule_or_a_label_stays_text() -> Result<()> {
     let Some(mut page) = open(&INCIDENTS.hostile, "report.html")? else { return Ok(()) };
     assert!(page.shown(".fault dd")?.concat().contains(&format!("note={MARKUP}")));

@@ -26,6 +26,8 @@ pub struct Incidents {
     pub metrics: Incident,
     /// A rule's comment and a pod's label hold `MARKUP` and `CONTROLS`.
     pub hostile: Incident,
+    /// One connection is delivered, and then the client's node drops the reply of the next.
+    pub late: Incident,
     /// `SCANNED` connections, each to another closed port.
     pub scan: Incident,
     pub quiet: Incident,
@@ -106,6 +108,12 @@ fn record() -> Result<Incidents> {
         call("client", "web", 80, Seen::Timeout)?;
         call(second, own, 81, Seen::Refused)
     })?;
+    let _late_server = lab.serve(own, Serve::Tcp, 82)?;
+    let late = Incident::of("late", &lab, &[own, second], &["--port", "82"], || {
+        call(second, own, 82, Seen::Answered)?;
+        lab.at(second)?.run("iptables-nft -I INPUT -p tcp --sport 82 --tcp-flags SYN SYN -j DROP")?;
+        call(second, own, 82, Seen::Timeout)
+    })?;
     let scan = Incident::of("scan", &lab, &[third], &["--to", "127.0.0.2"], || {
         lab.at(third)?.enter(|| {
             for port in 1..=SCANNED {
@@ -117,5 +125,5 @@ fn record() -> Result<Incidents> {
         })
     })?;
     let quiet = Incident::of("quiet", &lab, &[third], &["--port", "9"], || Ok(()))?;
-    Ok(Incidents { metrics, hostile, scan, quiet })
+    Ok(Incidents { metrics, hostile, late, scan, quiet })
 }

@@ -108,6 +108,15 @@ fn control_characters_from_outside_reach_no_terminal() -> Result<()> {
 }
 
 #[test]
+fn where_only_some_fail_it_says_what_sets_those_apart() -> Result<()> {
+    let text = INCIDENTS.late.report(&[])?.stdout.split_whitespace().collect::<Vec<_>>().join(" ");
+    for words in ["reply dropped on server-2", "(1 of 2 connections)", "began after the last delivered one"] {
+        assert!(text.contains(words), "{words} in\n{text}");
+    }
+    Ok(())
+}
+
+#[test]
 fn a_scan_fills_no_screens() -> Result<()> {
     let text = INCIDENTS.scan.report(&[])?.stdout;
     assert!(text.lines().count() < 70 && text.contains("more flows with the same verdict"), "{text}");

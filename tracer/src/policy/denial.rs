@@ -169,8 +169,13 @@ impl Denial<'_> {
     }
 
     fn misses(&self, admission: Admission<'_>, rule: &Rule) -> String {
-        let mut clauses = Vec::new();
-        for clause in admission.misses(rule).iter().map(|miss| self.miss(admission, miss)) {
+        let (mut clauses, mut misses) = (Vec::new(), admission.misses(rule));
+        // What a name stands for is told before the port that was asked for.
+        if misses.iter().any(|miss| matches!(miss, Miss::NamedPort(_, Some(_)))) {
+            misses.retain(|miss| *miss != Miss::Port);
+            misses.push(Miss::Port);
+        }
+        for clause in misses.iter().map(|miss| self.miss(admission, miss)) {
             if !clauses.contains(&clause) {
                 clauses.push(clause);
             }
@@ -184,7 +189,7 @@ impl Denial<'_> {
         let remote = if self.pod() == "the target" { "the client" } else { "the target" };
         match miss {
             Miss::Port => format!("this is {service}"),
-            Miss::NamedPort(name, Some(number)) => format!("{name} is port {number}, but this is {service}"),
+            Miss::NamedPort(name, Some(number)) => format!("{name} is port {number}"),
             Miss::NamedPort(name, None) => {
                 format!(
                     "the target has no {} port named {name}",

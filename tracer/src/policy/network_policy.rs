@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
-use super::objects::{Name, Pod, Protocol};
+use super::objects::{NAMESPACE_NAME, Name, Pod, Protocol};
 use super::selector::Selector;
 use crate::prose::list;
 use crate::recording::Tuple;
@@ -168,7 +168,10 @@ impl fmt::Display for Peer {
         match &self.namespace_selector {
             None => f.write_str(" of its namespace"),
             Some(selector) if selector.is_empty() => f.write_str(" of any namespace"),
-            Some(selector) => write!(f, " of namespaces with {selector}"),
+            Some(selector) => match selector.label(NAMESPACE_NAME).filter(|_| selector.keys().count() == 1) {
+                Some(name) => write!(f, " of the namespace {name}"),
+                None => write!(f, " of namespaces with {selector}"),
+            },
         }
     }
 }

@@ -59,7 +59,10 @@ pub fn fate_in_full(flow: &FlowReport) -> String {
     let far = meant_for(flow)
         .filter(|&far| verdict.outcome == Outcome::Lost && Some(far) != verdict.node.as_deref());
     let far = far.map(|node| format!(", on its way to {node}")).unwrap_or_default();
-    format!("{}{far}{clause}", fate_and_place(verdict))
+    let is_wrapped =
+        fatal_drop(flow).is_some_and(|hop| hop.tunnel.is_some()) && verdict.cause == Some(Cause::Firewall);
+    let wrapped = if is_wrapped { " inside its tunnel packet" } else { "" };
+    format!("{}{far}{wrapped}{clause}", fate_and_place(verdict))
 }
 
 /// The sentences that explain [`fate_in_full`].
@@ -268,6 +271,10 @@ fn kernel(words: &KernelWords) -> String {
 
 pub fn is_drop(hop: &HopReport) -> bool {
     matches!(hop.event, HopEvent::Drop | HopEvent::HookDrop)
+}
+
+pub fn fatal_drop(flow: &FlowReport) -> Option<&HopReport> {
+    flow.hops.iter().rfind(|hop| is_drop(hop) && Some(hop.direction) == flow.verdict.direction)
 }
 
 /// As in `iptables-nft filter FORWARD, rule 3 (counter +3)`.

@@ -51,7 +51,7 @@ fn reasons(scene: &Scene<'_>, rule: &RuleRef) -> Vec<String> {
     let mut why = Vec::new();
     let seen = scene.seen();
     if rule.index.is_none() {
-        why.push(format!("No rule in {} accepted the packet, so the chain's policy applied.", rule.chain));
+        why.push(format!("No rule in the chain {} accepted the packet, so its policy applied.", rule.chain));
     }
     if scene.is_tunnel {
         why.push(format!(

@@ -125,7 +125,7 @@ fn a_pod_on_the_host_network_matches_no_selector() {
 fn each_miss_is_told() {
     for (src, rule, words) in [
         (CLIENT, "ports: [{port: 80}]", "admits only TCP 80; this is TCP 443"),
-        (CLIENT, "ports: [{port: https}]", "https is port 8443"),
+        (CLIENT, "ports: [{port: https}]", "https is port 8443 and this is TCP 443"),
         (CLIENT, "ports: [{port: admin}]", "no TCP port named admin"),
         (
             CLIENT,

@@ -102,7 +102,7 @@ impl<'a> Route<'a> {
         self.request_end = Spot::At(last + 1);
         // A server that was never reached is not worth a column if it has no node, or if there are two already.
         let (own, far) = (self.node(last + 1), self.node(last + 2));
-        if far != own && (far.is_none() || self.node(0) != own) {
+        if far != own && (far.is_none() || (0..=last).any(|place| self.node(place) != own)) {
             self.stops.truncate(last + 2);
         }
         last + 1
@@ -135,6 +135,8 @@ impl<'a> Route<'a> {
                     }
                 }
             }
+            // An answer that the client never got, such as an ICMP error about the tunnel packet.
+            Some(_) if flow.verdict.outcome == Outcome::Dropped => Spot::At(at),
             _ => Spot::At(0),
         };
         // All that was put in lies before the turn.
@@ -202,8 +204,7 @@ impl<'a> Stop<'a> {
         let verdict = &flow.verdict;
         let hook = verdict.rule.as_ref().and_then(|rule| rule.hook).map(|hook| format!(" in {hook}"));
         let cause = verdict.cause.map_or("", words::cause).trim_start_matches([' ', ':', ',']);
-        let is_fatal = |hop: &&HopReport| words::is_drop(hop) && Some(hop.direction) == verdict.direction;
-        let node = flow.hops.iter().rfind(is_fatal).map(|hop| hop.node.as_str());
+        let node = words::fatal_drop(flow).map(|hop| hop.node.as_str());
         Self::new(
             node.or(near),
             Shape::Death,
