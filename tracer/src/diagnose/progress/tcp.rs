@@ -100,16 +100,21 @@ fn stall<'a>(flow: &'a Flow<'a>, direction: Direction, confirm: Confirm<'_>) -> 
         .collect();
     unacknowledged.sort_unstable_by_key(|seq| seq.wrapping_sub(latest) as i32);
     unacknowledged.dedup();
-    let span = |seq: u32| {
-        let mut times = recent.iter().filter(|(_, step)| carries(step, seq)).map(|(_, step)| step.event.time);
-        let last = times.next()?;
-        Some((times.next_back().unwrap_or(last), last))
+    let sightings = |seq: u32| recent.iter().map(|&(_, step)| step).filter(move |step| carries(step, seq));
+    // On a starved node one transmission can take as long from point to point, so only one point counts.
+    let was_resent = |seq: u32| {
+        let point = |step: &Step| (step.event.kind, step.event.netns, step.event.device);
+        sightings(seq).next_back().is_some_and(|first| {
+            let again = sightings(seq).find(|step| point(step) == point(first));
+            again.is_some_and(|again| again.event.time.since(first.event.time) > TIMEOUT)
+        })
     };
-    let retransmitted = unacknowledged
-        .iter()
-        .find(|&&seq| span(seq).is_some_and(|(first, last)| last.since(first) > TIMEOUT));
+    let retransmitted = unacknowledged.iter().find(|&&seq| was_resent(seq));
     let seq = *retransmitted.or(unacknowledged.first())?;
-    let (since, _) = span(seq)?;
+    let since = sightings(seq).next_back()?.event.time;
+    if closed_past(flow, direction, seq) {
+        return None;
+    }
     // What is sent after the other side has reset the connection is nobody's loss.
     if on_leg(flow, direction.opposite(), leg).any(|step| step.packet.is_reset() && step.event.time < since) {
         return None;
@@ -137,6 +142,17 @@ fn stall<'a>(flow: &'a Flow<'a>, direction: Direction, confirm: Confirm<'_>) -> 
     };
     let responsive = on_leg(flow, back, leg).any(|step| step.event.time > latest_step.event.time);
     (!responsive || confirm(&failure)).then_some(failure)
+}
+
+/// Whether the sender took a FIN that acknowledges this byte. Its own node's recording may have ended before that.
+fn closed_past(flow: &Flow<'_>, direction: Direction, seq: u32) -> bool {
+    flow.sent(direction.opposite()).any(|step| match step.packet.body {
+        Body::Tcp { seq: own, ack, flags, .. } if flags.has(TcpFlags::FIN) && seq_after(ack, seq) => {
+            let end = own.wrapping_add(step.packet.payload).wrapping_add(1);
+            flow.sent(direction).any(|step| acknowledges(step) == Some(end))
+        }
+        _ => false,
+    })
 }
 
 /// A reject answers from the very place of the drop.
