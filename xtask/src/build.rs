@@ -5,6 +5,7 @@ use std::process::{Command, ExitCode};
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 
 use crate::architecture::Architecture;
 use crate::install::{self, Package};
@@ -92,6 +93,22 @@ pub fn podpath_for(architecture: Architecture, profile: Profile) -> Result<PathB
     // Renaming works while the old one runs; writing over it does not.
     fs::rename(fresh, &kept)?;
     Ok(kept)
+}
+
+/// One of the test programs in tests/tests.
+pub fn test(name: &str) -> Result<PathBuf> {
+    let mut cargo = cargo();
+    cargo.args(["test", "--workspace", "--no-run", "--test", name]);
+    executable(cargo, name, &[])
+}
+
+/// Runs cargo, with `last` at the end of its arguments, and says where it put `target`.
+pub fn executable(mut cargo: Command, target: &str, last: &[&str]) -> Result<PathBuf> {
+    let messages = cargo.args(["--locked", "--message-format=json-render-diagnostics"]).args(last).read()?;
+    let messages = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    let mut own = messages.filter(|message| message["target"]["name"] == target);
+    let path = own.find_map(|message| message["executable"].as_str().map(PathBuf::from));
+    path.with_context(|| format!("cargo built no {target}"))
 }
 
 fn cross_compile(cargo: &mut Command) -> Result<()> {

@@ -5,8 +5,7 @@ use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 use std::{env, fs};
 
-use anyhow::{Context, Result};
-use serde_json::Value;
+use anyhow::Result;
 
 use crate::architecture::Architecture;
 use crate::build::{self, Profile};
@@ -43,7 +42,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         let packages: Vec<_> = NODE_PACKAGES.split_whitespace().collect();
         Release::open("bookworm", Architecture::HOST)?.unpack_with_dependencies(&packages, root)
     })?;
-    let tests = args.test.then(tests).transpose()?;
+    let tests = args.test.then(|| build::test("cluster")).transpose()?;
     let files = tempfile::tempdir()?;
     let [podpath, image, cluster] = ["podpath", "image.tar", "cluster"].map(|name| files.path().join(name));
     // Both are sent to every node, and most of an unoptimised program is its symbols.
@@ -65,19 +64,5 @@ pub fn run(args: Args) -> Result<ExitCode> {
 fn static_cluster() -> Result<PathBuf> {
     let mut cargo = build::cargo();
     cargo.args(["rustc", "--package", "podpath-tests", "--bin", "podpath-cluster"]);
-    executable(cargo, "podpath-cluster", &["--", "-C", "target-feature=+crt-static"])
-}
-
-fn tests() -> Result<PathBuf> {
-    let mut cargo = build::cargo();
-    cargo.args(["test", "--workspace", "--no-run", "--test", "cluster"]);
-    executable(cargo, "cluster", &[])
-}
-
-fn executable(mut cargo: Command, target: &str, last: &[&str]) -> Result<PathBuf> {
-    let messages = cargo.args(["--locked", "--message-format=json-render-diagnostics"]).args(last).read()?;
-    let messages = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-    let mut own = messages.filter(|message| message["target"]["name"] == target);
-    let path = own.find_map(|message| message["executable"].as_str().map(PathBuf::from));
-    path.with_context(|| format!("cargo built no {target}"))
+    build::executable(cargo, "podpath-cluster", &["--", "-C", "target-feature=+crt-static"])
 }

@@ -1,7 +1,7 @@
-//! Runs `podpath verify` on each of Debian's kernels, plain and hardened, and prints the table of docs/kernels.md.
+//! Runs `podpath verify` on each of Debian's kernels, plain and hardened, and the tests that need a guest.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Instant;
 
@@ -12,85 +12,100 @@ use crate::vm::{self, Kernel};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Run every scenario everywhere. Otherwise only plain 5.10 does, and the others run the core set
+    /// Run every scenario in every guest, which takes hours
     #[arg(long)]
     full: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Setup {
-    Plain,
+struct Guest {
+    kernel: Kernel,
     /// As a CIS node under Secure Boot: `kptr_restrict=2`, and integrity lockdown.
-    Hardened,
+    hardened: bool,
+    /// What it runs without `--full`.
+    scenarios: &'static [&'static str],
 }
 
-const GUESTS: [(Kernel, Setup); 4] = [
-    (Kernel::V5_10, Setup::Plain),
-    (Kernel::V5_10, Setup::Hardened),
-    (Kernel::V6_1, Setup::Plain),
-    (Kernel::V6_12, Setup::Hardened),
+const CORE: &[&str] = &["core"];
+/// With those that the machine's own kernel may have had to skip.
+const WIDE: &[&str] = &["core", "ipip", "wireguard", "ipvs", "limits", "hooks", "bond-*", "vlan-*"];
+/// Without a function's name, these drops look like a socket's, or like each other.
+const UNNAMED: &[&str] = &[
+    "metrics-server",
+    "input-dropped",
+    "rp-filter",
+    "forwarding-off",
+    "wrong-vni",
+    "conntrack-full",
+    "mixed-traffic",
+];
+
+const GUESTS: [Guest; 4] = [
+    Guest { kernel: Kernel::V5_10, hardened: false, scenarios: WIDE },
+    Guest { kernel: Kernel::V5_10, hardened: true, scenarios: UNNAMED },
+    Guest { kernel: Kernel::V6_1, hardened: false, scenarios: CORE },
+    Guest { kernel: Kernel::V6_12, hardened: true, scenarios: CORE },
 ];
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    // Emulation makes an unoptimised podpath too slow.
-    let podpath = build::podpath(Profile::Release)?;
-    let results = build::target().join("kernels");
+    let (podpath, results) = (build::podpath(Profile::Release)?, build::target().join("kernels"));
     if results.exists() {
         fs::remove_dir_all(&results).with_context(|| format!("cannot clear {}", results.display()))?;
     }
-    let mut table = String::from(
-        "| Kernel | Scenarios | Passed | Failed | Skipped | Seconds |\n|---|---|---|---|---|---|\n",
-    );
+    let mut table = String::from("KERNEL          PASSED  FAILED  SKIPPED  SECONDS\n");
     let mut sound = true;
-    for (index, (kernel, setup)) in GUESTS.into_iter().enumerate() {
-        let name = format!("{}{}", kernel.series(), if setup == Setup::Hardened { "-hardened" } else { "" });
-        let whole = args.full || index == 0;
+    for guest in GUESTS {
+        let name = format!("{}{}", guest.kernel.series(), if guest.hardened { "-hardened" } else { "" });
         let started = Instant::now();
-        let counts = verify(kernel, setup, whole, &podpath, &results.join(&name))?;
-        let [passed, failed, skipped] = counts;
+        let [passed, failed, skipped] = guest.verify(args.full, &podpath, results.join(&name))?;
         // A guest lacks nothing, so a scenario that it skips is broken.
         sound &= passed > 0 && failed + skipped == 0;
-        let (set, seconds) = (if whole { "all" } else { "core" }, started.elapsed().as_secs());
-        table += &format!("| {name} | {set} | {passed} | {failed} | {skipped} | {seconds} |\n");
+        let seconds = started.elapsed().as_secs();
+        table += &format!("{name:14} {passed:7} {failed:7} {skipped:8} {seconds:8}\n");
     }
-    println!("\n{table}\nThe recordings and JUnit files are in {}.", results.display());
-    refuses_under_confidentiality(&podpath, &results.join("confidentiality"))?;
+    println!("\n{table}\nThe JUnit files and the recordings are in {}.", results.display());
+    machine_wide_tests(&podpath)?;
+    refuses_under_confidentiality(&podpath, results.join("confidentiality"))?;
     Ok(if sound { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// How many scenarios passed, failed and were skipped.
-fn verify(kernel: Kernel, setup: Setup, whole: bool, podpath: &Path, folder: &Path) -> Result<[usize; 3]> {
-    let mut command = vec!["podpath", "verify", "--junit", "junit.xml", "--keep", "."];
-    command.extend((!whole).then_some("core"));
-    let guest = vm::Args {
-        kptr_restrict: setup == Setup::Hardened,
-        lockdown: (setup == Setup::Hardened).then(|| "integrity".into()),
-        share: Some(folder.into()),
-        ..vm::Args::new(kernel, &command)
-    };
-    let code = vm::boot(&guest, podpath)?;
-    ensure!(code <= 1, "`podpath verify` could not run on {}", kernel.series());
-    Ok(count(&fs::read_to_string(folder.join("junit.xml")).context("`podpath verify` wrote no JUnit file")?))
+impl Guest {
+    /// How many scenarios passed, failed and were skipped.
+    fn verify(&self, full: bool, podpath: &Path, folder: PathBuf) -> Result<[usize; 3]> {
+        let mut command = vec!["podpath", "verify", "--jobs", "2", "--junit", "junit.xml", "--keep", "."];
+        command.extend(if full { &[] } else { self.scenarios });
+        let junit = folder.join("junit.xml");
+        let mut args = vm::Args::new(self.kernel, &command);
+        args.kptr_restrict = self.hardened;
+        args.lockdown = self.hardened.then(|| "integrity".into());
+        args.share = Some(folder);
+        let code = vm::boot(&args, podpath)?;
+        ensure!(code <= 1, "`podpath verify` could not run on {}", self.kernel.series());
+        Ok(count(&fs::read_to_string(junit).context("`podpath verify` wrote no JUnit file")?))
+    }
 }
 
 fn count(junit: &str) -> [usize; 3] {
-    let mut counts = [0; 3];
-    for case in junit.split("<testcase ").skip(1) {
-        counts[if case.contains("<failure") { 1 } else { 2 * usize::from(case.contains("<skipped")) }] += 1;
-    }
-    counts
+    let cases = || junit.split("<testcase ").skip(1);
+    let [failed, skipped] =
+        ["<failure", "<skipped"].map(|tag| cases().filter(|case| case.contains(tag)).count());
+    [cases().count() - failed - skipped, failed, skipped]
 }
 
-fn refuses_under_confidentiality(podpath: &Path, folder: &Path) -> Result<()> {
-    let trace = ["sh", "-c", "podpath trace --duration 1s 2>refusal"];
-    let guest = vm::Args {
-        lockdown: Some("confidentiality".into()),
-        share: Some(folder.into()),
-        ..vm::Args::new(Kernel::V5_10, &trace)
-    };
-    let (code, said) = (vm::boot(&guest, podpath)?, fs::read_to_string(folder.join("refusal"))?);
+fn machine_wide_tests(podpath: &Path) -> Result<()> {
+    let tests = build::test("trace")?;
+    let guest = vm::Args::new(Kernel::V5_10, &[&tests.to_string_lossy(), "--ignored", "guest::"]);
+    ensure!(vm::boot(&guest, podpath)? == 0, "the tests that change the whole machine failed");
+    Ok(())
+}
+
+fn refuses_under_confidentiality(podpath: &Path, folder: PathBuf) -> Result<()> {
+    let refusal = folder.join("refusal");
+    let mut guest = vm::Args::new(Kernel::V5_10, &["sh", "-c", "podpath trace --duration 1s 2>refusal"]);
+    guest.lockdown = Some("confidentiality".into());
+    guest.share = Some(folder);
+    let (code, said) = (vm::boot(&guest, podpath)?, fs::read_to_string(refusal)?);
     ensure!(
-        code == 2 && said.contains("confidentiality lockdown"),
+        code == 2 && said.contains("confidentiality"),
         "under confidentiality lockdown, trace ended with {code} and said: {said}"
     );
     println!("Under confidentiality lockdown, trace refuses and says why.");

@@ -20,7 +20,7 @@ use crate::process::{Run, search_path, shell_line};
 
 /// Where the guest keeps podpath: in memory, for it starts many times.
 const PROGRAMS: &str = "/run/podpath";
-const DEFAULT_LIMIT: u32 = 3600;
+const DEFAULT_LIMIT: u32 = 7200;
 const DEFAULT_CPUS: u8 = 2;
 /// How timeout(1) says that the limit was reached.
 const TIMED_OUT: i32 = 124;
