@@ -84,6 +84,11 @@ impl Finding {
         Self { fix: Some(Fix::Command { node: node.to_owned(), line: words::command(words) }), ..self }
     }
 
+    /// What the fix does not do.
+    pub fn but(self, note: impl Into<String>) -> Self {
+        Self { fix_note: Some(note.into()), ..self }
+    }
+
     /// A second command, which runs if the first went well.
     pub fn and_then<S: AsRef<str>>(mut self, words: impl IntoIterator<Item = S>) -> Self {
         if let Some(Fix::Command { line, .. }) = &mut self.fix {

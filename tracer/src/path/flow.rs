@@ -53,6 +53,8 @@ pub struct Flow<'a> {
     pub tuples: Vec<Tuple>,
     /// Some of a long connection's events were not kept.
     pub has_gap: bool,
+    /// Something that is not recorded translated it, so that one leg has no tuple of another's.
+    pub translated_outside: bool,
 }
 
 impl<'a> Flow<'a> {
@@ -60,6 +62,8 @@ impl<'a> Flow<'a> {
         let mut steps: Vec<Step> = Vec::new();
         let mut aliases: Vec<(Tuple, bool)> = Vec::new();
         let mut waiting: Vec<_> = legs.iter().enumerate().collect();
+        waiting.sort_by_key(|(_, (_, leg))| leg.came_in);
+        let mut translated_outside = false;
         // Each leg takes its orientation from a tuple that it shares with one before it.
         while !waiting.is_empty() {
             let shares = |leg: &Leg, turn: fn(Tuple) -> Tuple| {
@@ -67,6 +71,7 @@ impl<'a> Flow<'a> {
             };
             let next =
                 waiting.iter().position(|(_, (_, leg))| shares(leg, |t| t) || shares(leg, Tuple::reversed));
+            translated_outside |= next.is_none() && !aliases.is_empty();
             let (index, &(node, leg)) = waiting.remove(next.unwrap_or(0));
             let turned = !shares(leg, |t| t) && shares(leg, Tuple::reversed);
             for alias in &leg.aliases {
@@ -86,7 +91,8 @@ impl<'a> Flow<'a> {
         }
         aliases.sort_by_key(|&(_, translated)| translated);
         let tuples = aliases.into_iter().map(|(tuple, _)| tuple).collect();
-        let mut flow = Self { recorded, steps, tuples, has_gap: legs.iter().any(|(_, leg)| leg.log.has_gap) };
+        let has_gap = legs.iter().any(|(_, leg)| leg.log.has_gap);
+        let mut flow = Self { recorded, steps, tuples, has_gap, translated_outside };
         if flow.opening_direction()? == Direction::Reply {
             flow.tuples.iter_mut().for_each(|tuple| *tuple = tuple.reversed());
             flow.steps.iter_mut().for_each(|step| step.direction = step.direction.opposite());
@@ -127,8 +133,11 @@ impl<'a> Flow<'a> {
             let differ = tcp_or_service && ephemeral(tuple.sport) != ephemeral(tuple.dport);
             differ.then(|| toward(first, ephemeral(tuple.sport)))
         };
+        // Nodes that began to record in the middle may disagree on what came first.
         let by_order = || {
-            own().max_by_key(|step| (step.packet.ttl, Reverse(step.event.time))).map(|step| step.direction)
+            let legs = self.steps.chunk_by(|a, b| a.leg == b.leg);
+            let openers = legs.filter_map(|leg| leg.iter().find(|step| step.packet.error().is_none()));
+            openers.min_by_key(|step| step.packet.tuple.dport).map(|step| step.direction)
         };
         by_header
             .or_else(|| by_entry(Conntrack::translates))
@@ -194,10 +203,7 @@ impl<'a> Flow<'a> {
 
     /// Whether the packet comes into the node from outside here.
     pub fn enters(&self, step: &Step) -> bool {
-        let node = self.node(step.node);
-        step.event.kind == EventKind::Receive
-            && step.event.netns == node.netns
-            && node.device(&step.event).is_none_or(|link| !link.to_pod && !link.loopback)
+        self.node(step.node).is_entry(&step.event)
     }
 
     /// Whether the budget may have left out packets of this direction on this node.

@@ -5,7 +5,7 @@ use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use super::tracker::{is_confined, undirected};
-use super::{Leg, Node, NodeId, seq_after};
+use super::{Fingerprint, Leg, Node, NodeId, seq_after};
 use crate::recording::{Proto, Tuple};
 
 /// How far apart two nodes' views of one connection's sequence numbers can be and still count as one.
@@ -26,6 +26,7 @@ pub fn join(nodes: &[Node], legs: &[(NodeId, Leg)]) -> Vec<SmallVec<[usize; 2]>>
         for (tuple, members) in sharing.iter().filter(|(_, members)| members.len() > 1) {
             join_on(*tuple, members, nodes, legs, &mut groups);
         }
+        join_across_nat(legs, &mut groups);
     }
     let mut joined: Vec<SmallVec<[usize; 2]>> = vec![SmallVec::new(); legs.len()];
     for index in 0..legs.len() {
@@ -62,6 +63,33 @@ fn join_on(tuple: Tuple, members: &[usize], nodes: &[Node], legs: &[(NodeId, Leg
             {
                 groups.unite(member, partner);
             }
+        }
+    }
+}
+
+/// A cloud's NAT or load balancer between two nodes leaves them no tuple in common. A connection that began on one
+/// node and reached no other is then the one that came into another from nowhere with the same first packet.
+fn join_across_nat(legs: &[(NodeId, Leg)], groups: &mut Groups) {
+    let mut sizes = vec![0u32; legs.len()];
+    (0..legs.len()).for_each(|index| sizes[groups.root(index)] += 1);
+    let alone = || {
+        let alone = legs.iter().enumerate().filter(|&(index, _)| sizes[index] == 1);
+        alone.filter(|(_, (_, leg))| leg.opening.is_distinctive())
+    };
+    let mut unmet: HashMap<Fingerprint, usize> =
+        alone().filter(|(_, (_, leg))| !leg.came_in).map(|(index, (_, leg))| (leg.opening, index)).collect();
+    for (index, (node, leg)) in alone().filter(|(_, (_, leg))| leg.came_in) {
+        let Some(&origin) = unmet.get(&leg.opening) else { continue };
+        let (origin_node, origin_leg) = &legs[origin];
+        let Some((sent, got)) = origin_leg.aliases.last().zip(leg.aliases.first()) else { continue };
+        // Without a SYN's sequence number, the 16 bits of an IP id are too few to go by alone.
+        let same = match leg.isn {
+            Some(_) => leg.isn == origin_leg.isn,
+            None => sent.tuple.proto == got.tuple.proto && sent.tuple.destination() == got.tuple.destination(),
+        };
+        if same && origin_node != node {
+            groups.unite(origin, index);
+            unmet.remove(&leg.opening);
         }
     }
 }

@@ -21,6 +21,8 @@ pub struct Leg {
     /// The first and the highest sequence numbers, backward and forward.
     pub(super) sequences: [Option<(u32, u32)>; 2],
     pub(super) opening: Fingerprint,
+    /// Its first packet came into the node from outside. It is set once the recording has been read.
+    pub(super) came_in: bool,
     pub(super) log: Log,
     finished: [bool; 2],
     reset: bool,
@@ -72,6 +74,7 @@ impl Leg {
             isn: None,
             sequences: [None; 2],
             opening: Fingerprint::of(packet),
+            came_in: false,
             log: Log::default(),
             finished: [false; 2],
             reset: false,

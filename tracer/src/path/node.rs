@@ -231,6 +231,13 @@ impl Node {
         self.link(event.netns, event.device?, event.time)
     }
 
+    /// Whether the packet comes into the node from outside here.
+    pub fn is_entry(&self, event: &Event) -> bool {
+        event.kind == EventKind::Receive
+            && event.netns == self.netns
+            && self.device(event).is_none_or(|link| !link.to_pod && !link.loopback)
+    }
+
     /// The namespace that has this address on a device.
     pub fn netns_of(&self, address: IpAddr) -> Option<NetnsId> {
         self.addresses.get(&address).copied()

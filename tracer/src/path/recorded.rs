@@ -22,6 +22,11 @@ impl Recorded {
                 tracker.push(event, &packet, discarded);
             }
         }
-        Ok(Self { label, node, legs: tracker.into_legs() })
+        let mut legs = tracker.into_legs();
+        for leg in &mut legs {
+            let first = leg.events().next();
+            leg.came_in = first.is_some_and(|event| node.is_entry(&event));
+        }
+        Ok(Self { label, node, legs })
     }
 }

@@ -91,7 +91,12 @@ impl Tracker {
         };
         bind(tuple, tuple_is_forward, false);
         if let Some((entry, as_original)) = entry.filter(|(entry, _)| entry.translates()) {
-            bind(entry.reply.reversed(), as_original == tuple_is_forward, true);
+            let (before, after) = (entry.original, entry.reply.reversed());
+            // A bridge undoes the source's translation in its own PREROUTING, and hands the reply on half done.
+            let between = Tuple { dst: after.dst, dport: after.dport, ..before };
+            for alias in [between, after].into_iter().filter(|&alias| alias != before) {
+                bind(alias, as_original == tuple_is_forward, true);
+            }
         }
         // An error travels against the packet that it quotes.
         let forward = tuple_is_forward != packet.error().is_some();

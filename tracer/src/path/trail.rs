@@ -63,7 +63,8 @@ impl<'a> Trail<'a> {
         for (mut next, _) in visits {
             let (last, first) = (hops.last()?.step, next.first()?.step);
             // What follows a drop is an earlier transmission's, and what went to another backend too.
-            if matches!(fate, Fate::Left | Fate::Vanished) && last.packet.tuple == first.packet.tuple {
+            let same = last.packet.tuple == first.packet.tuple || flow.translated_outside;
+            if matches!(fate, Fate::Left | Fate::Vanished) && same {
                 fate = settle(flow, &mut next)?;
                 hops.append(&mut next);
             }
@@ -73,6 +74,15 @@ impl<'a> Trail<'a> {
 
     /// A packet that shows this direction's way: the handshake's, or else one that was followed to its end.
     pub fn typical(flow: &'a Flow<'a>, direction: Direction) -> Option<Self> {
+        let mut trail = Self::sample(flow, direction)?;
+        // A socket frees a packet that it has had before, and that would read as a second fault.
+        if trail.fate == Fate::Arrived && trail.hops.len() > 1 {
+            trail.hops.pop_if(|hop| hop.step.is_drop());
+        }
+        Some(trail)
+    }
+
+    fn sample(flow: &'a Flow<'a>, direction: Direction) -> Option<Self> {
         let opens = |step: &Step| step.packet.flags().has(TcpFlags::SYN);
         if flow.sent(direction).any(opens) {
             return Self::of(flow, direction, opens);

@@ -158,7 +158,7 @@ impl Check {
                 // What is said in words, and not what merely stands in the rules on the way.
                 let said = match *pointer {
                     "/verdict" => {
-                        text(&["summary", "why", "fix"].map(|part| flow["verdict"][part].clone()).into())
+                        text(&["summary", "why", "fix", "fix_note"].map(|part| flow["verdict"][part].clone()).into())
                     }
                     _ => at(pointer),
                 };

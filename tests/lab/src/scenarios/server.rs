@@ -32,6 +32,9 @@ fn endpoints() -> Vec<Scenario> {
         without_endpoints("no-endpoints-from-host", "the client is on the host network")
             .flow(from(A).refused("no_endpoints", A).summary_says("shop/web"))
             .flow(from(A).to(B, 30080).refused("no_endpoints", B).summary_says("shop/web")),
+        without_endpoints("no-endpoints-from-host-udp", "the refusal is recorded before the drop")
+            .over_udp()
+            .flow(from(A).refused("no_endpoints", A).seeing(Seen::Denied)),
         Scenario::new("no-endpoints-next-door", "another Service has none")
             .edit(|cluster| cluster.service(Service::new("shop/empty", crate::Protocol::Tcp, 80, 80)))
             .behind_service()

@@ -9,18 +9,19 @@ use crate::recording::Proto;
 
 pub fn explain(flow: &Flow<'_>, trail: &Trail<'_>, waited: Duration, gave_up: bool) -> Finding {
     let tuple = trail.last().packet.tuple;
-    let (server, waited) = (tuple.destination(), words::seconds(waited));
+    let (server, waited) = (words::destination(tuple), words::seconds(waited));
+    let translated = tuple.destination() != flow.tuple().destination();
     let (what, advice) = match tuple.proto {
         Proto::TCP => (
-            format!("{server} took the connection and the client's data, and sent nothing back"),
+            "the server took the connection and the client's data, and sent nothing back",
             "Look at the server process: its logs, and what it is waiting for.",
         ),
         Proto::UDP => (
-            format!("the DNS query reached {server}, and no answer was sent"),
+            "the DNS query reached the server, and no answer was sent",
             "Look at the DNS server's logs, and at its way to its own upstream servers.",
         ),
         _ => (
-            format!("the echo request reached {}, and no reply was sent", tuple.dst),
+            "the echo request arrived, and no reply was sent",
             "See whether it ignores pings: net.ipv4.icmp_echo_ignore_all, net.ipv6.icmp.echo_ignore_all.",
         ),
     };
@@ -32,6 +33,7 @@ pub fn explain(flow: &Flow<'_>, trail: &Trail<'_>, waited: Duration, gave_up: bo
         _ => "The packet got there, so the network is not at fault.",
     };
     Finding::new(Cause::Application, evidence, what)
+        .noting(translated.then(|| format!("The server is {server}.")))
         .because(proof)
         .because(match gave_up {
             true => format!("The client gave up after {waited}."),

@@ -70,6 +70,7 @@ pub fn find(case: &Case<'_>) -> Option<Finding> {
         (entry.original.proto.to_string(), dialled.ip().to_string(), pinned.ip().to_string());
     let finding = Finding::new(Cause::ConntrackStale, evidence, what)
         .because(rules)
+        .noting((case.node.name != node.name).then(|| format!("The packet's trail ends on {}, but the entry is {}'s.", case.node.name, node.name)))
         .because("NAT is decided once for a flow, and a client that keeps sending from one port keeps the entry alive.")
         .mended_by(&node.name, ["conntrack", "-D", "-f", family, "-p", &proto, "--orig-dst", &service, "--reply-src", &backend]);
     Some(Finding { node: Some(node.name.clone()), ..finding.dropped() })

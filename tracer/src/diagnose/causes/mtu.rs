@@ -8,6 +8,8 @@ use crate::recording::{EventKind, Link};
 
 /// Every IPv4 path must carry this much, so a smaller packet was not lost for its size.
 const ALWAYS_FITS: u32 = 576;
+/// What arrives this long after a packet was lost was not sent before it.
+const SETTLED_NANOS: i128 = 100_000_000;
 
 pub fn find(case: &Case<'_>) -> Option<Finding> {
     let finding =
@@ -76,7 +78,7 @@ fn black_hole(case: &Case<'_>) -> Option<Finding> {
     let (far, step) = (crossing.far()?, crossing.step);
     case.never_arrived()?.ok()?;
     let size = step.wire_size();
-    let (passed, _) =
+    let (passed, heard) =
         far.node.heard_from(step.outermost().src).filter(|_| step.packet.tunnel.is_some()).or_else(|| {
             let arrivals = case
                 .flow
@@ -109,7 +111,9 @@ fn black_hole(case: &Case<'_>) -> Option<Finding> {
     if !later.is_empty() && !later.iter().any(|sent| came(sent)) {
         return None;
     }
-    let proven = !later.is_empty() || receiving.is_some() || reported.is_some();
+    let since_there = case.scene.clocks.translate(since, step.node, far.id);
+    let still_heard = since_there.is_some_and(|since| i128::from(heard.0) > since + SETTLED_NANOS);
+    let proven = !later.is_empty() || still_heard || receiving.is_some() || reported.is_some();
     let evidence = if proven { Evidence::Observed } else { Evidence::Inferred };
     let what = match passed < size {
         true => format!("packets of {size} bytes vanish, and the largest that passed had {passed}"),
@@ -130,9 +134,12 @@ fn black_hole(case: &Case<'_>) -> Option<Finding> {
             finding.because(format!("{}'s {} takes only {} bytes.", far.name(), link.name, link.mtu))
         }
         (None, Some(error)) => finding.because(format!("{} reports an MTU of {}.", error.from, error.mtu)),
-        (None, None) => {
+        (None, None) if proven => {
             finding.because("Something between the nodes has a smaller MTU, and no ICMP error says so.")
         }
+        (None, None) => finding.because(
+            "No small packet was sent that way afterwards, so an outage that began just then would look the same.",
+        ),
     };
     let lower =
         if tunnel.is_some() { "the tunnel's and the pods' MTU" } else { "the nodes' and the pods' MTU" };

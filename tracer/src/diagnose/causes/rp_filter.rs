@@ -66,7 +66,7 @@ pub fn find(case: &Case<'_>) -> Option<Finding> {
     Some(match () {
         () if is_stray => finding.because(futile).mended_here(case, words::route_deletion(state, route)),
         () if other_nic => finding
-            .because(format!(
+            .but(format!(
                 "The fix lets the reply leave by that route. If the network there refuses {}'s packets, as clouds \
                  do, route {source} by {device} instead.",
                 tuple.dst

@@ -100,7 +100,7 @@ fn repoint(finding: Finding, entrance: &Entrance<'_>, far: Option<Located<'_>>, 
     let sender = entrance.at.name();
     match entrance.mac.zip(far.and_then(|far| endpoint(&far, like))) {
         Some((mac, peer)) => finding
-            .because("The network plugin owns this entry: if it goes wrong again, correct the node's address there.")
+            .but("The network plugin owns this entry: if it goes wrong again, correct the node's address there.")
             .mended_by(sender, ["bridge", "fdb", "replace", mac, "dev", &entrance.device.name, "dst", &peer.to_string(), "self", "permanent"]),
         None => finding.advising(format!("Restart the network plugin's pod on {sender}, and check the address that it has for the other node.")),
     }
@@ -152,7 +152,7 @@ fn wrong_peer(case: &Case<'_>) -> Option<Finding> {
     let holder = case.scene.node_name(peer, case.moment());
     let what = match &holder {
         Some(holder) => {
-            format!("{sender} sends {far}'s traffic to the wrong node: {peer} belongs to {holder}")
+            format!("{sender} sends {far}'s traffic to the wrong node, for {peer} belongs to {holder}")
         }
         None => format!("{sender} sends {far}'s traffic to {peer}, which is not an address of {far}"),
     };

@@ -43,7 +43,7 @@ pub fn beyond(case: &Case<'_>, doubt: &Doubt, finding: Option<Finding>) -> Verdi
         format!("{} left {}{wrapped} for {far}, {gap}.", subject(case.flow, case.direction), case.node.name);
     let sent = case.trail.attempts.len();
     let repeated = (sent > 1 && case.flow.tuple().proto == Proto::TCP)
-        .then(|| "It was sent again and again, with no answer.".to_owned());
+        .then(|| "It was sent more than once, with no answer.".to_owned());
     conclude(case, summary, finding, repeated, advice)
 }
 

@@ -34,9 +34,16 @@ pub fn assess<'a>(flow: &'a Flow<'a>, confirm: Confirm<'_>) -> Progress<'a> {
             None => Progress::Remnant,
         };
     };
-    let Some(request) = last_trail(flow, Request) else { return Progress::Remnant };
-    let sent = request.attempts.last().copied().unwrap_or_default();
     let last_reply = flow.sent(Reply).rfind(|step| step.leg == leg).map(|step| step.event.time);
+    // Of the requests since the last answer, the latest that had time to get one.
+    let is_due = |step: &&Step| {
+        let (time, until) = (step.event.time, flow.node(step.node).until);
+        step.leg == leg && Some(time) > last_reply && until.since(time) >= PATIENCE
+    };
+    let due = flow.sent(Request).rfind(is_due).map(|step| (Fingerprint::of(&step.packet), step.event.time));
+    let request = due.map_or_else(|| last_trail(flow, Request), |(packet, _)| trail(flow, Request, packet));
+    let Some(request) = request else { return Progress::Remnant };
+    let sent = due.map(|(_, time)| time).or(request.attempts.last().copied()).unwrap_or_default();
     let waited = flow.node(request.first().node).until.since(sent);
     let wants_answer =
         flow.tuple().proto.is_icmp() || flow.tuples.iter().any(|tuple| tuple.dport == DNS_PORT);
@@ -119,8 +126,10 @@ fn confirmed_failure<'a>(
         seen.drops += usize::from(step.harm != Harm::None);
     }
     let total = datagrams.values().map(|seen| seen.drops.max(1)).sum();
-    let mut suspects: Vec<_> =
-        datagrams.iter().filter(|(_, seen)| seen.drops > 0 || seen.legs.len() == 1).collect();
+    // One that passed through a second node may still have gone astray from there.
+    let latest = datagrams.values().map(|seen| seen.order).max();
+    let doubtful = |seen: &Sightings| seen.drops > 0 || seen.legs.len() == 1 || Some(seen.order) == latest;
+    let mut suspects: Vec<_> = datagrams.iter().filter(|(_, seen)| doubtful(seen)).collect();
     suspects.sort_unstable_by_key(|(_, seen)| std::cmp::Reverse((seen.drops > 0, seen.order)));
     // The last ones may have been sent when the far node had stopped recording, so the sample is spread out.
     let stride = suspects.len().div_ceil(MOST_SUSPECTS).max(1);

@@ -10,6 +10,8 @@ use crate::recording::Proto;
 
 /// A client that has waited this long for an answer has noticed.
 pub const PATIENCE: Duration = Duration::from_secs(1);
+/// A reject sends its answer first, and over loopback that has arrived by the time the packet is freed.
+const ANSWERED_BEFORE_FREED: Duration = Duration::from_millis(20);
 
 pub enum Progress<'a> {
     Delivered(Delivery<'a>),
@@ -59,7 +61,7 @@ impl<'a> Failure<'a> {
         let since = trail.attempts.first().copied().unwrap_or(first.event.time);
         let answers = |step: &&Step| {
             step.direction != direction
-                && (step.leg != first.leg || step.event.time >= since)
+                && (step.leg != first.leg || step.event.time.plus(ANSWERED_BEFORE_FREED) >= since)
                 && (step.packet.is_reset() || step.packet.error().is_some())
         };
         let kind = |step: &Step| {
@@ -78,8 +80,12 @@ impl<'a> Failure<'a> {
         self.direction == Direction::Request
             && self.refusal.as_ref().is_some_and(|refusal| {
                 let final_word = refusal.last().packet.error().is_none_or(|error| {
-                    !error.about_tunnel
-                        && !matches!(error.complaint(), Complaint::TooBig | Complaint::ReassemblyTimeout)
+                    // TCP sends a smaller segment by itself, and a datagram's sender gets an error.
+                    let absorbed = match error.complaint() {
+                        Complaint::TooBig => refusal.last().packet.tuple.proto == Proto::TCP,
+                        other => other == Complaint::ReassemblyTimeout,
+                    };
+                    !error.about_tunnel && !absorbed
                 });
                 final_word && refusal.fate != Fate::Dropped && refusal.last().leg == self.trail.first().leg
             })
