@@ -3,6 +3,7 @@
 pub mod load;
 pub mod pair;
 mod schema;
+pub mod readme;
 pub mod surroundings;
 pub mod usage;
 

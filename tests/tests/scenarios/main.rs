@@ -2,4 +2,5 @@
 
 mod lab;
 mod on_a_node;
+mod readme;
 mod verify;

@@ -8,7 +8,6 @@ use super::Exit;
 use crate::diagnose::{self, Report};
 use crate::path::Recorded;
 use crate::policy::Objects;
-use crate::recording::Reader;
 use crate::render::{self, Format};
 
 /// Join the nodes' recordings, and say what became of each flow
@@ -86,13 +85,7 @@ impl Inputs {
     }
 
     pub fn analyse(&self) -> anyhow::Result<(Report, Objects)> {
-        let read = |path: &PathBuf| {
-            let label = path.display().to_string();
-            Reader::open(path)
-                .and_then(|reader| Recorded::read(label.clone(), reader))
-                .with_context(|| format!("cannot read {label}"))
-        };
-        let recordings = self.recordings.iter().map(read).collect::<anyhow::Result<_>>()?;
+        let recordings = Recorded::read_all(&self.recordings)?;
         let objects = Objects::load(&self.objects)?;
         Ok((diagnose::analyse(recordings, &objects), objects))
     }

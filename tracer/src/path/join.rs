@@ -85,7 +85,9 @@ fn join_across_nat(legs: &[(NodeId, Leg)], groups: &mut Groups) {
         // Without a SYN's sequence number, the 16 bits of an IP id are too few to go by alone.
         let same = match leg.isn {
             Some(_) => leg.isn == origin_leg.isn,
-            None => sent.tuple.proto == got.tuple.proto && sent.tuple.destination() == got.tuple.destination(),
+            None => {
+                sent.tuple.proto == got.tuple.proto && sent.tuple.destination() == got.tuple.destination()
+            }
         };
         if same && origin_node != node {
             groups.unite(origin, index);

@@ -4,6 +4,8 @@ use crate::recording::Event;
 
 /// Some 120 events.
 const PART_BYTES: usize = 16 << 10;
+/// An event's headers, and less than 256 bytes for the rest of it.
+const MOST_PACKED: usize = podpath_common::MAX_HEADERS + 256;
 const LAST_PARTS: usize = 3;
 const PARTS_WITH_DROPS: usize = 2;
 
@@ -23,12 +25,12 @@ struct Part {
 impl Log {
     /// `forward` is kept with the event.
     pub fn push(&mut self, event: &Event, forward: bool, is_drop: bool) {
-        if self.parts.last().is_none_or(|part| part.bytes.len() > PART_BYTES - 512) {
+        if self.parts.last().is_none_or(|part| part.bytes.len() > PART_BYTES - MOST_PACKED) {
             self.parts.reserve_exact(1);
             self.parts.push(Part::default());
             self.thin();
         }
-        let mut buffer = [0; 4096];
+        let mut buffer = [0; MOST_PACKED];
         if let (Some(part), Ok(packed)) =
             (self.parts.last_mut(), postcard::to_slice(&(forward, event), &mut buffer))
         {

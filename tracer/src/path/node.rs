@@ -45,8 +45,8 @@ pub struct Node {
     snapshots: HashMap<NetnsId, Vec<Arc<Snapshot>>>,
     /// The namespace that last had each address.
     addresses: HashMap<IpAddr, NetnsId>,
-    /// By the outermost source address: the largest packet that came in, and when one last came.
-    heard: HashMap<IpAddr, (u32, Time)>,
+    /// By [`Packet::origin`]: the largest packet that came in, and when one last came.
+    heard: HashMap<(IpAddr, bool), (u32, Time)>,
 }
 
 impl Node {
@@ -101,8 +101,7 @@ impl Node {
             && whole
             && self.heard.len() < MAX_PEERS
         {
-            let source = packet.tunnel.map_or(packet.own_tuple().src, |tunnel| tunnel.outer.src);
-            let (largest, last) = self.heard.entry(source).or_default();
+            let (largest, last) = self.heard.entry(packet.origin()).or_default();
             (*largest, *last) = ((*largest).max(packet.wire_size(event.gso_size)), event.time);
         }
     }
@@ -192,9 +191,10 @@ impl Node {
         self.losses.iter().any(|loss| loss.from <= to.plus(margin) && from <= loss.to.plus(margin))
     }
 
-    /// The largest packet that came in from this address, and when the last one of any size came.
-    pub fn heard_from(&self, source: IpAddr) -> Option<(u32, Time)> {
-        self.heard.get(&source).copied()
+    /// The largest packet that came in from this address, and when the last one of any size came. A network may
+    /// treat a tunnel's packets otherwise than the rest, so they are counted apart.
+    pub fn heard_from(&self, source: IpAddr, tunnelled: bool) -> Option<(u32, Time)> {
+        self.heard.get(&(source, tunnelled)).copied()
     }
 
     /// A namespace's snapshots up to this time, and after it.

@@ -122,6 +122,11 @@ impl Packet {
         self.length.saturating_sub(cut).saturating_add(self.tunnel.map_or(0, |tunnel| tunnel.overhead.into()))
     }
 
+    /// The outermost source address, and whether that is a tunnel's.
+    pub fn origin(&self) -> (IpAddr, bool) {
+        self.tunnel.map_or((self.own_tuple().src, false), |tunnel| (tunnel.outer.src, true))
+    }
+
     /// The addresses in the packet's own IP header, which for an ICMP error are not its flow's.
     pub fn own_tuple(&self) -> Tuple {
         self.error().map_or(self.tuple, IcmpError::tuple)

@@ -157,9 +157,11 @@ impl Check {
             Self::Says(pointer, phrase) => {
                 // What is said in words, and not what merely stands in the rules on the way.
                 let said = match *pointer {
-                    "/verdict" => {
-                        text(&["summary", "why", "fix", "fix_note"].map(|part| flow["verdict"][part].clone()).into())
-                    }
+                    "/verdict" => text(
+                        &["summary", "why", "fix", "fix_note"]
+                            .map(|part| flow["verdict"][part].clone())
+                            .into(),
+                    ),
                     _ => at(pointer),
                 };
                 (!mentions(&said, phrase)).then(|| format!("{} lacks `{phrase}`", name(pointer)))

@@ -63,10 +63,13 @@ fn paths() -> Vec<Scenario> {
         .behind_service()
         .flow(from(A).times(4).delivered(B).via(&[A, B]));
     let others = vec![
-        Scenario::new("nat-between-nodes", "a router masquerades, so the two nodes see no address pair in common")
-            .serve(B, Serve::Tcp, 10250)
-            .run(FABRIC, "<iptables> -t nat -A POSTROUTING -p tcp -j MASQUERADE --random")
-            .flow(from(A).to(B, 10250).delivered(B).via(&[A, B])),
+        Scenario::new(
+            "nat-between-nodes",
+            "a router masquerades, so the two nodes see no address pair in common",
+        )
+        .serve(B, Serve::Tcp, 10250)
+        .run(FABRIC, "<iptables> -t nat -A POSTROUTING -p tcp -j MASQUERADE --random")
+        .flow(from(A).to(B, 10250).delivered(B).via(&[A, B])),
         Scenario::new("node-port", "it enters at one node, and is served on another")
             .third_node()
             .edit(|mut cluster| {

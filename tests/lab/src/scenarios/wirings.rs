@@ -64,13 +64,14 @@ pub(super) fn all() -> Vec<Scenario> {
     let on_one_bridge = Scenario::new("one-bridge", "two pods on one node, and no routing between them")
         .edit(|cluster| cluster.pod(Pod::new("shop/neighbour", B)))
         .flow(from("neighbour").delivered(B));
-    let to_local_backend = Scenario::new("node-port", "masqueraded onto the bridge, which undoes half of that")
-        .edit(|mut cluster| {
-            cluster.services = cluster.services.into_iter().map(|it| it.node_port(30080)).collect();
-            cluster
-        })
-        .flow(from(A).to(B, 30080).delivered(B))
-        .flow(from(B).to("svc/web", 80).delivered(B));
+    let to_local_backend =
+        Scenario::new("node-port", "masqueraded onto the bridge, which undoes half of that")
+            .edit(|mut cluster| {
+                cluster.services = cluster.services.into_iter().map(|it| it.node_port(30080)).collect();
+                cluster
+            })
+            .flow(from(A).to(B, 30080).delivered(B))
+            .flow(from(B).to("svc/web", 80).delivered(B));
     let switch_eats = Scenario::new("switch-eats", "the switch does not pass the frame on")
         .warm_up(from(CLIENT))
         .run(FABRIC, "ip link set <node-b.port> nomaster")

@@ -29,7 +29,7 @@ pub fn find(case: &Case<'_>) -> Option<Finding> {
     Some(
         Finding::new(Cause::ConntrackFull, Evidence::Inferred, what)
             .because("The kernel's count of packets dropped for want of an entry rose. No rule is involved.")
-            .because(TO_LAST)
+            .but(TO_LAST)
             .mended_by(&case.node.name, raising(max)),
     )
 }

@@ -24,7 +24,7 @@ pub fn find(case: &Case<'_>) -> Option<Finding> {
             .noting(was_on.then(|| {
                 "Forwarding was on earlier in the trace, so something has just turned it off.".to_owned()
             }))
-            .because(TO_LAST);
+            .but(TO_LAST);
     Some(finding.mended_here(case, ["sysctl", "-w", &format!("{sysctl}=1")]))
 }
 

@@ -78,17 +78,14 @@ fn black_hole(case: &Case<'_>) -> Option<Finding> {
     let (far, step) = (crossing.far()?, crossing.step);
     case.never_arrived()?.ok()?;
     let size = step.wire_size();
-    let (passed, heard) =
-        far.node.heard_from(step.outermost().src).filter(|_| step.packet.tunnel.is_some()).or_else(|| {
-            let arrivals = case
-                .flow
-                .sent(case.direction)
-                .filter(|other| other.node == far.id && case.flow.enters(other));
-            arrivals
-                .map(|other| (other.wire_size(), other.event.time))
-                .max()
-                .max(far.node.heard_from(step.outermost().src))
-        })?;
+    let (source, tunnelled) = step.packet.origin();
+    let arrivals =
+        case.flow.sent(case.direction).filter(|other| other.node == far.id && case.flow.enters(other));
+    let of_flow = arrivals.map(|other| (other.wire_size(), other.event.time)).max();
+    // Other flows from that address may take another way, and then say nothing about this one's.
+    let of_all = far.node.heard_from(source, tunnelled);
+    let (passed, heard) = of_all.filter(|&(largest, _)| largest < size).or(of_flow).or(of_all)?;
+    let larger_passed = of_all.is_some_and(|(largest, _)| largest >= size);
     let receiving =
         far.state().and_then(|state| state.device_of(crossing.next_address())).filter(|link| link.mtu < size);
     let reported = case.complaint().filter(|error| error.complaint() == Complaint::TooBig);
@@ -109,6 +106,9 @@ fn black_hole(case: &Case<'_>) -> Option<Finding> {
     };
     let later: Vec<&Step> = case.flow.sent(case.direction).filter(small).collect();
     if !later.is_empty() && !later.iter().any(|sent| came(sent)) {
+        return None;
+    }
+    if larger_passed && later.is_empty() && receiving.is_none() && reported.is_none() {
         return None;
     }
     let since_there = case.scene.clocks.translate(since, step.node, far.id);

@@ -290,7 +290,7 @@ fn wrong_mac(case: &Case<'_>) -> Option<Finding> {
     let (device, next_hop, peer) = (&entrance.device.name, next_hop.to_string(), peer.to_string());
     Some(
         finding
-            .because(format!("The network plugin owns {sender}'s entries: restart its pod on {name}, so that it tells all nodes."))
+            .but(format!("The network plugin owns {sender}'s entries: restart its pod on {name}, so that it tells all nodes."))
             .mended_by(sender, ["bridge", "fdb", "replace", actual, "dev", device, "dst", &peer, "self", "permanent"])
             .and_then(["ip", "neighbour", "replace", &next_hop, "lladdr", actual, "dev", device, "nud", "permanent"]),
     )
