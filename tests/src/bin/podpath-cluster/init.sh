@@ -88,8 +88,9 @@ restrict_oom_score_adj = true
 disable_apparmor = true
 END
 supervise containerd
+until ctr version > /dev/null 2>&1; do sleep 0.2; done
 for image in $state/images/*.tar; do
-    ctr --connect-timeout 120s --namespace k8s.io images import "$image"
+    ctr --namespace k8s.io images import "$image"
 done
 
 until kubectl --kubeconfig $state/admin.yaml get --raw /readyz > /dev/null 2>&1; do sleep 1; done
