@@ -10,14 +10,12 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::Path;
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use foldhash::HashMap;
 use ipnet::IpNet;
-use serde::Deserialize;
 
 pub use kinds::{Endpoint, NAMESPACE_NAME, Name, Node, Pod, Protocol, Service, ServicePort};
 use kinds::{EndpointSlice, Object};
-use manifest::Manifest;
 
 use super::network_policy::NetworkPolicy;
 use super::selector::Labels;
@@ -62,16 +60,6 @@ impl Objects {
                     "cannot read the objects in {path}: {error:#}\nSave them with: {SAVE_COMMAND}"
                 )
             })?;
-        }
-        Ok(objects.indexed())
-    }
-
-    /// Takes objects or lists as the API server sends them, each with its `kind`.
-    pub fn from_values(values: impl IntoIterator<Item = serde_json::Value>) -> anyhow::Result<Self> {
-        let mut objects = Self::default();
-        for value in values {
-            let manifest = Manifest::deserialize(value).context("cannot read a Kubernetes object")?;
-            manifest.into_objects()?.into_iter().for_each(|object| objects.add(object));
         }
         Ok(objects.indexed())
     }
@@ -138,11 +126,6 @@ impl Objects {
         self
     }
 
-    /// Whether there is nothing of any kind that podpath uses.
-    pub fn is_empty(&self) -> bool {
-        self.nodes.is_empty() && self.pods.is_empty() && self.services.is_empty() && self.policies.is_empty()
-    }
-
     /// The running pod whose own address this is. A pod on the host network has none of its own.
     pub fn pod_at(&self, address: IpAddr) -> Option<&Pod> {
         self.pods.get(self.index.pods.get(&address)?)
@@ -173,10 +156,6 @@ impl Objects {
             .or_else(|| self.tunnel_owner(address).map(|node| format!("{node}'s tunnel address")))
             .or_else(|| self.node_at(address).map(|node| format!("node {node}")))
             .or_else(|| service().map(|service| format!("Service {}", service.name)))
-    }
-
-    pub fn node(&self, name: &str) -> Option<&Node> {
-        self.nodes.get(name)
     }
 
     /// The Service behind a cluster, external or load-balancer address, or behind a node's address and port.

@@ -152,6 +152,20 @@ fn each_miss_is_told() {
 }
 
 #[test]
+fn kube_routers_hashed_chains_are_explained_by_the_objects() {
+    for (jump, name) in [("destined to", "shop/in"), ("from", "shop/out")] {
+        let rules = filter(&[
+            &format!(
+                r#"FORWARD -m comment --comment "rule to jump traffic {jump} POD name:x" -j KUBE-POD-FW-A"#
+            ),
+            r#"KUBE-POD-FW-A -m comment --comment "rule to REJECT traffic destined for POD name:x" -j REJECT"#,
+        ]);
+        let objects = cluster(&(policy("shop/in", "") + &policy("shop/out", "policyTypes: [Egress]")));
+        assert_eq!(account(&rules, &objects, forwarded(tcp(CLIENT, WEB, 80))).policies, [name]);
+    }
+}
+
+#[test]
 fn rules_that_disagree_with_the_objects_are_called_stale_and_get_no_policy() {
     for policies in [policy("shop/p", "ingress: [{}]"), policy("other/p", ""), String::new()] {
         let account =

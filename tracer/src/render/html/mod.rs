@@ -242,7 +242,7 @@ fn flows(digest: &Digest, groups: &[Group<'_>]) -> Markup {
                 @for (place, entry) in group.entries.iter().enumerate() {
                     @let shown = match place {
                         _ if place >= pictures || rank >= PICTURES => Shown::Line,
-                        0 if has_card || rank == 0 => Shown::Open,
+                        0 if has_card || rank == 0 || (rank < FAULTS && !entry.kind.flow.verdict.why.is_empty()) => Shown::Open,
                         _ => Shown::Folded,
                     };
                     (flow::entry(digest, entry, &nodes, shown, has_card.then_some(&said)))
