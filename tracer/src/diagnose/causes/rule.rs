@@ -72,6 +72,9 @@ pub fn find_unnamed(case: &Case<'_>) -> Option<Finding> {
             "The recording has no rules for that namespace: it was gone before they could be read.",
         ));
     };
+    if let Some(finding) = by_exact_count(case, &replayed) {
+        return Some(finding);
+    }
     let Blame { candidates, moved, notes, .. } = &replayed.blame;
     let mut accounts: Vec<Account> =
         candidates.iter().filter_map(|ending| account(case, &replayed, ending)).collect();
@@ -108,6 +111,19 @@ pub fn find_unnamed(case: &Case<'_>) -> Option<Finding> {
     .noting(notes.iter().cloned())
     .noting((!risen.is_empty()).then(|| format!("These rules dropped packets meanwhile: {}.", list(&risen))));
     finding.rules.candidates = replayed.blame.candidates;
+    Some(finding)
+}
+
+/// Some candidates have no counter, or were deleted. One that counted just this packet's drops is likelier by far.
+fn by_exact_count(case: &Case<'_>, replayed: &Replayed<'_>) -> Option<Finding> {
+    let delta = |ending: &Ending| ending.rule.as_ref()?.counter_delta.filter(|&delta| delta > 0);
+    let mut risen = replayed.blame.candidates.iter().filter(|ending| delta(ending).is_some());
+    let drops = u64::try_from(case.trail.attempts.len()).ok()?;
+    let ending = risen.next().filter(|ending| delta(ending) == Some(drops) && risen.next().is_none())?;
+    let mut finding = finding(case, account(case, replayed, ending)?, Evidence::Inferred)
+        .because("Replay alone could not settle it: this rule counted just as many packets as were dropped.")
+        .noting(replayed.blame.notes.iter().cloned());
+    finding.rules.culprit = Some(ending.clone());
     Some(finding)
 }
 
