@@ -2,6 +2,7 @@
 //! clocks that disagree.
 
 mod damage;
+mod fixtures;
 mod joining;
 
 use std::fs;
