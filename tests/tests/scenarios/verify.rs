@@ -1,10 +1,12 @@
 //! `podpath verify`: that every scenario passes, and that one can fail.
 
+use std::collections::BTreeSet;
 use std::os::unix::fs::PermissionsExt;
 
 use anyhow::Result;
 use podpath_lab::scenario::{A, B, CLIENT, Finding, Scenario, Suite, Trial, from};
 use podpath_lab::{Podpath, Tools, scenarios};
+use serde_json::Value;
 
 fn podpath() -> Podpath {
     Podpath::new(podpath_tests::podpath())
@@ -26,7 +28,8 @@ fn row<'a>(table: &'a str, name: &str) -> Vec<&'a str> {
 fn every_scenario_passes() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let junit = folder.path().join("junit.xml");
-    let run = podpath().run(None, &["verify", "--jobs", "6", "--junit", junit.to_str().unwrap()])?;
+    let (junit_path, kept) = (junit.to_str().unwrap(), folder.path().to_str().unwrap());
+    let run = podpath().run(None, &["verify", "--jobs", "6", "--junit", junit_path, "--keep", kept])?;
     println!("{}", run.stdout);
     assert_eq!(run.status.code(), Some(0), "{}", run.stderr);
 
@@ -41,7 +44,18 @@ fn every_scenario_passes() -> Result<()> {
     }
     assert_eq!(junit.matches("<testcase ").count(), all.len());
     assert!(!junit.contains("<failure"));
-    Ok(())
+
+    let reports = all.iter().filter_map(|it| std::fs::read(folder.path().join(&it.name).join("report.json")).ok());
+    let reports: Vec<Value> = reports.map(|json| serde_json::from_slice(&json)).collect::<Result<_, _>>()?;
+    let flows = reports.iter().flat_map(|report| report["flows"].as_array().unwrap());
+    let causes: BTreeSet<_> = flows.filter_map(|flow| flow["verdict"]["cause"].as_str()).collect();
+    // The other two need a machine of their own, and the VMs have them.
+    assert!(causes.len() >= 18, "{causes:?}");
+    let page = include_str!("../../../docs/causes.md");
+    for cause in causes {
+        assert!(page.contains(&format!("# {cause}\n")), "docs/causes.md lacks {cause}");
+    }
+    podpath_tests::hold_to_schema("report", &reports)
 }
 
 #[test]

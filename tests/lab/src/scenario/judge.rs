@@ -59,15 +59,31 @@ impl<'a> Sent<'a> {
     }
 
     /// A flow is named by the addresses that its client used.
-    pub fn is(&self, flow: &Value) -> bool {
-        let Attempt { from, to, .. } = self.attempt;
-        let has = |field: &str, address| flow[field].as_str().and_then(|it| it.parse().ok()) == Some(address);
-        let ports = match to.port() {
-            0 => flow["proto"].as_str().is_some_and(|proto| proto.starts_with("icmp")),
-            port => flow["dport"] == port && flow["sport"] == from.port(),
+    pub fn is(&self, flow: &Reported<'_>) -> bool {
+        let (Attempt { from, to, .. }, Some((src, dst))) = (self.attempt, flow.ends) else { return false };
+        // A socket that was refused has forgotten its address, and a ping has no ports.
+        dst == to
+            && (to.port() == 0 || src.port() == from.port())
+            && (from.ip().is_unspecified() || src.ip() == from.ip())
+    }
+}
+
+/// One flow of a JSON report.
+pub(super) struct Reported<'a> {
+    pub json: &'a Value,
+    ends: Option<(SocketAddr, SocketAddr)>,
+}
+
+impl<'a> Reported<'a> {
+    pub fn all(report: &'a Value) -> Vec<Self> {
+        let read = |json: &'a Value| {
+            let end = |address: &str, port: &str| {
+                let port = json[port].as_u64().unwrap_or(0).try_into().ok()?;
+                Some(SocketAddr::new(json[address].as_str()?.parse().ok()?, port))
+            };
+            Self { json, ends: end("src", "sport").zip(end("dst", "dport")) }
         };
-        // A socket that was refused has forgotten its address.
-        ports && has("dst", to.ip()) && (from.ip().is_unspecified() || has("src", from.ip()))
+        report["flows"].as_array().into_iter().flatten().map(read).collect()
     }
 }
 
@@ -78,37 +94,30 @@ pub(super) enum Depth {
     Gist,
 }
 
-pub(super) fn flows_of(report: &Value) -> &[Value] {
-    report["flows"].as_array().map_or(&[], Vec::as_slice)
-}
-
 /// Everything that is wrong with a report.
 pub(super) fn report(run: &Finished, sent: &[Sent<'_>], depth: Depth, stage: &Stage) -> Result<Vec<String>> {
     let (report, mut problems) = (run.json()?, Vec::new());
-    let flows = flows_of(&report);
+    let flows = Reported::all(&report);
     for one in sent {
         let name = format!("{} → {}", one.flow.from, one.attempt.to);
+        let found: Vec<_> = flows.iter().filter(|flow| one.is(flow)).map(|flow| flow.json).collect();
         // In a long run the kernel gives a later client the same port.
         let twins = sent.iter().filter(|other| other.ends() == one.ends()).count();
-        match flows.iter().filter(|flow| one.is(flow)).collect::<Vec<_>>()[..] {
-            [flow, ref others @ ..] if others.len() < twins => {
-                let checks = one.checks.iter().filter(|check| depth == Depth::Whole || check.is_gist());
-                let wrong: Vec<_> = checks.filter_map(|check| check.complaint(flow, stage)).collect();
-                if !wrong.is_empty() {
-                    problems.push(format!("{name}: {}; it says {}", wrong.join("; "), gist(flow)));
-                }
+        if !(1..=twins).contains(&found.len()) {
+            problems.push(format!("{name}: one connection is {} flows", found.len()));
+            continue;
+        }
+        for flow in found {
+            let checks = one.checks.iter().filter(|check| depth == Depth::Whole || check.is_gist());
+            let wrong: Vec<_> = checks.filter_map(|check| check.complaint(flow, stage)).collect();
+            if !wrong.is_empty() {
+                problems.push(format!("{name}: {}; it says {}", wrong.join("; "), gist(flow)));
             }
-            ref found => problems.push(format!("{name}: one connection is {} flows", found.len())),
         }
     }
-    for flow in flows.iter().filter(|flow| !sent.iter().any(|one| one.is(flow))) {
-        let end = |address: &str, port: &str| format!("{} port {}", text(&flow[address]), flow[port]);
-        problems.push(format!(
-            "no client made {} → {}: {}",
-            end("src", "sport"),
-            end("dst", "dport"),
-            gist(flow)
-        ));
+    for Reported { json, .. } in flows.iter().filter(|flow| !sent.iter().any(|one| one.is(flow))) {
+        let end = |address: &str, port: &str| format!("{} port {}", text(&json[address]), json[port]);
+        problems.push(format!("no client made {} → {}: {}", end("src", "sport"), end("dst", "dport"), gist(json)));
     }
     let unsure = sent.iter().any(|one| one.expects("unknown"));
     let code = if sent.iter().any(Sent::failed) { 1 } else { 3 * i32::from(unsure) };

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
-use super::judge::{Sent, flows_of};
+use super::judge::{Reported, Sent};
 use super::{Scenario, Stage};
 use crate::lab::in_parallel;
 use crate::netns::commands;
@@ -31,8 +31,9 @@ pub(super) fn mend(
     from: &Evidence<'_>,
 ) -> Result<()> {
     let (mut commands, mut mended, mut by_policy) = (BTreeSet::new(), Vec::new(), false);
+    let flows = Reported::all(from.report);
     for one in sent.iter().filter(|one| one.failed()) {
-        let Some(flow) = flows_of(from.report).iter().find(|flow| one.is(flow)) else { continue };
+        let Some(Reported { json: flow, .. }) = flows.iter().find(|flow| one.is(flow)) else { continue };
         match (flow["verdict"]["fix_node"].as_str(), flow["verdict"]["fix"].as_str()) {
             (Some(node), Some(command)) => drop(commands.insert((node, command))),
             _ if one.flow.cause == Some("network_policy") => by_policy = true,
