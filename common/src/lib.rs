@@ -12,7 +12,7 @@ mod headers;
 mod settings;
 mod tuple;
 
-pub use budget::{BURST, Rate, REFILL_MS};
+pub use budget::{BURST, REFILL_MS, Rate};
 pub use event::{Kind, Lost, MAX_HEADERS, RawEvent, SiteName, Verdict};
 pub use filter::{Column, Tables};
 pub use headers::{Class, Walk, Window};

@@ -2,8 +2,8 @@
 
 pub mod load;
 pub mod pair;
-mod schema;
 pub mod readme;
+mod schema;
 pub mod surroundings;
 pub mod usage;
 

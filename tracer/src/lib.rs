@@ -4,6 +4,7 @@
 //! touch the outside world. The supported interface is the command line, not this library.
 
 mod capture;
+mod cause;
 pub mod cli;
 mod cluster;
 mod diagnose;

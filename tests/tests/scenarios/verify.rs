@@ -45,7 +45,8 @@ fn every_scenario_passes() -> Result<()> {
     assert_eq!(junit.matches("<testcase ").count(), all.len());
     assert!(!junit.contains("<failure"));
 
-    let reports = all.iter().filter_map(|it| std::fs::read(folder.path().join(&it.name).join("report.json")).ok());
+    let reports =
+        all.iter().filter_map(|it| std::fs::read(folder.path().join(&it.name).join("report.json")).ok());
     let reports: Vec<Value> = reports.map(|json| serde_json::from_slice(&json)).collect::<Result<_, _>>()?;
     let flows = reports.iter().flat_map(|report| report["flows"].as_array().unwrap());
     let causes: BTreeSet<_> = flows.filter_map(|flow| flow["verdict"]["cause"].as_str()).collect();

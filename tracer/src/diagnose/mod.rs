@@ -19,10 +19,11 @@ mod scene;
 mod verdict;
 pub mod words;
 
+pub use crate::cause::Cause;
 pub use analysis::analyse;
 pub use causes::{conntrack_full, forwarding, rp_filter};
 pub use explain::{Explanation, Question, explain};
 pub use live::{Live, Settled};
 pub use report::{FlowReport, HopEvent, HopReport, HopTunnel, NodeReport, Party, Report};
-pub use verdict::{Cause, Evidence, KernelWords, Outcome, Verdict};
+pub use verdict::{Evidence, KernelWords, Outcome, Verdict};
 pub use words::command;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+use crate::cause::Cause;
 use crate::netfilter::{Ending, RuleRef, Step};
 use crate::path::Direction;
 use crate::policy::Admit;
@@ -55,6 +56,30 @@ pub struct Verdict {
     pub admit: Option<Admit>,
 }
 
+impl Verdict {
+    pub(super) fn new(outcome: Outcome, evidence: Evidence, summary: String) -> Self {
+        Self {
+            outcome,
+            cause: None,
+            node: None,
+            direction: None,
+            evidence,
+            summary,
+            clause: None,
+            why: Vec::new(),
+            fix: None,
+            fix_node: None,
+            fix_note: None,
+            kernel: None,
+            rule: None,
+            steps: Default::default(),
+            candidates: Vec::new(),
+            policies: Vec::new(),
+            admit: None,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
@@ -70,31 +95,6 @@ impl Outcome {
     pub fn is_failure(self) -> bool {
         !matches!(self, Self::Delivered | Self::Unknown)
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Cause {
-    NetworkPolicy,
-    Firewall,
-    NoEndpoints,
-    NoRoute,
-    ForwardingDisabled,
-    RpFilter,
-    Ttl,
-    Neighbour,
-    Checksum,
-    Tunnel,
-    Underlay,
-    Mtu,
-    ConntrackInvalid,
-    ConntrackFull,
-    ConntrackStale,
-    ConntrackClash,
-    NoListener,
-    ListenOverflow,
-    Application,
-    Other,
 }
 
 /// Ordered from the strongest to the weakest, so that `max` gives what a verdict rests on.

@@ -7,7 +7,7 @@ use super::network_policy::{NetworkPolicy, Rule, describe};
 use super::objects::Name;
 use super::scene::{Holder, destination_of, says, service_of};
 use super::{Account, Admit, Fix, Scene, Side};
-use crate::diagnose::Cause;
+use crate::cause::Cause;
 use crate::netfilter::RuleRef;
 use crate::prose::{counted, list};
 

@@ -1,7 +1,7 @@
 //! Rules that discard what connection tracking finds invalid. Such a rule is not the fault, and no fix opens it.
 
 use super::{Account, Scene};
-use crate::diagnose::Cause;
+use crate::cause::Cause;
 use crate::netfilter::{RuleRef, Step, Tracking};
 
 pub fn account(scene: &Scene<'_>, rule: &RuleRef) -> Option<Account> {

@@ -3,7 +3,7 @@
 use super::objects::{Name, Service};
 use super::scene::{destination_of, says, service_of};
 use super::{Account, Scene};
-use crate::diagnose::Cause;
+use crate::cause::Cause;
 use crate::netfilter::{Decision, RuleRef};
 use crate::prose::counted;
 

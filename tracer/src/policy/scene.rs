@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use super::{Admit, Objects};
-use crate::diagnose::Cause;
+use crate::cause::Cause;
 use crate::netfilter::{Ending, RuleRef, Ruleset, Step, Tracking};
 use crate::recording::{RouteQuery, Snapshot, Tuple};
 

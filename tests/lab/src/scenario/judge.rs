@@ -117,7 +117,12 @@ pub(super) fn report(run: &Finished, sent: &[Sent<'_>], depth: Depth, stage: &St
     }
     for Reported { json, .. } in flows.iter().filter(|flow| !sent.iter().any(|one| one.is(flow))) {
         let end = |address: &str, port: &str| format!("{} port {}", text(&json[address]), json[port]);
-        problems.push(format!("no client made {} → {}: {}", end("src", "sport"), end("dst", "dport"), gist(json)));
+        problems.push(format!(
+            "no client made {} → {}: {}",
+            end("src", "sport"),
+            end("dst", "dport"),
+            gist(json)
+        ));
     }
     let unsure = sent.iter().any(|one| one.expects("unknown"));
     let code = if sent.iter().any(Sent::failed) { 1 } else { 3 * i32::from(unsure) };

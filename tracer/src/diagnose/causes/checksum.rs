@@ -40,9 +40,10 @@ pub fn find(case: &Case<'_>) -> Option<Finding> {
         None => format!("its {} checksum is wrong", proto.to_string().to_uppercase()),
     };
     let evidence = if named { Evidence::Observed } else { Evidence::Inferred };
+    let risen: Vec<&str> = counters.iter().copied().filter(|name| case.rise(&[name]) > 0).collect();
     let finding = Finding::new(Cause::Checksum, evidence, what).dropped().noting(
         (rise > 0)
-            .then(|| format!("{}'s count of such errors, {}, rose.", case.node.name, counters.join(" or "))),
+            .then(|| format!("{}'s count of such errors, {}, rose.", case.node.name, risen.join(" and "))),
     );
     let Some(sender) = case.sender() else {
         return Some(

@@ -52,7 +52,8 @@ pub fn find(case: &Case<'_>) -> Option<Finding> {
              check is off, and routers unless they have the pod routes.",
         );
     }
-    if case.trail.steps().any(|step| step.packet.tunnel.is_some()) && case.node.heard_from(to, true).is_some() {
+    if case.trail.steps().any(|step| step.packet.tunnel.is_some()) && case.node.heard_from(to, true).is_some()
+    {
         finding = finding.because(format!("Packets from {} to {near} do get through.", far.name()));
     }
     let hidden = far

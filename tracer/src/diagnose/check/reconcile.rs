@@ -87,26 +87,11 @@ fn by_client(attempt: &Attempt, server_node: Option<String>) -> Verdict {
         _ => (Outcome::Unknown, None, client_node),
     };
     let client = attempt.client.name();
-    Verdict {
-        outcome,
-        cause,
-        node,
-        direction: outcome.is_failure().then_some(Direction::Request),
-        // A lost reply looks like silence from the client's side.
-        evidence: if *ending == Ending::Silent { Evidence::Inferred } else { Evidence::Observed },
-        summary: format!("From {client} to {}, {ending}", attempt.aim),
-        clause: None,
-        why: Vec::new(),
-        fix: None,
-        fix_node: None,
-        fix_note: None,
-        kernel: None,
-        rule: None,
-        steps: Default::default(),
-        candidates: Vec::new(),
-        policies: Vec::new(),
-        admit: None,
-    }
+    // A lost reply looks like silence from the client's side.
+    let evidence = if *ending == Ending::Silent { Evidence::Inferred } else { Evidence::Observed };
+    let summary = format!("From {client} to {}, {ending}", attempt.aim);
+    let direction = outcome.is_failure().then_some(Direction::Request);
+    Verdict { cause, node, direction, ..Verdict::new(outcome, evidence, summary) }
 }
 
 fn unrecorded(attempt: &Attempt, time: Timestamp) -> FlowReport {

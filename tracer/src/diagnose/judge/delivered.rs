@@ -57,7 +57,7 @@ pub fn verdict(
         [format!("{} was delivered{end}.", subject(flow, Direction::Request))].into_iter().chain(why.clone());
     let summary = summary.collect::<Vec<_>>().join(" ");
     why.extend(request.as_ref().and_then(|request| not_its_own(flow, request)));
-    Verdict { node: server, why, ..super::verdict(Outcome::Delivered, Evidence::Observed, summary) }
+    Verdict { node: server, why, ..Verdict::new(Outcome::Delivered, Evidence::Observed, summary) }
 }
 
 fn setback(scene: Scene<'_>, flow: &Flow<'_>, failure: &Failure<'_>) -> String {

@@ -118,7 +118,7 @@ fn refused(case: &Case<'_>, finding: Option<Finding>) -> Verdict {
             subject(case.flow, case.direction),
             case.label(from)
         );
-        let mut verdict = super::verdict(Outcome::Refused, Evidence::Observed, summary);
+        let mut verdict = Verdict::new(Outcome::Refused, Evidence::Observed, summary);
         if let Some(crossing) = case.departure() {
             verdict.why.push("The refusal came from outside the recordings: a closed port or a firewall there, or on the way.".to_owned());
             verdict.fix = Some(unknown::record_next(case, crossing.next_address()));

@@ -70,7 +70,7 @@ fn silence(scene: Scene<'_>, flow: &Flow<'_>, trail: &Trail<'_>, waited: Duratio
         );
         return Verdict {
             node: Some(node.name.clone()),
-            ..verdict(Outcome::Unknown, Evidence::Observed, summary)
+            ..Verdict::new(Outcome::Unknown, Evidence::Observed, summary)
         };
     }
     let finding = application::explain(flow, trail, waited, gave_up);
@@ -102,28 +102,6 @@ fn destination_node(scene: Scene<'_>, flow: &Flow<'_>, trail: &Trail<'_>) -> Opt
     }
 }
 
-fn verdict(outcome: Outcome, evidence: Evidence, summary: String) -> Verdict {
-    Verdict {
-        outcome,
-        cause: None,
-        node: None,
-        direction: None,
-        evidence,
-        summary,
-        clause: None,
-        why: Vec::new(),
-        fix: None,
-        fix_node: None,
-        fix_note: None,
-        kernel: None,
-        rule: None,
-        steps: Default::default(),
-        candidates: Vec::new(),
-        policies: Vec::new(),
-        admit: None,
-    }
-}
-
 fn with_finding(outcome: Outcome, summary: String, finding: Finding) -> Verdict {
     let clause = outcome.is_failure().then(|| finding.clause());
     let (fix, fix_node) = match finding.fix {
@@ -144,6 +122,6 @@ fn with_finding(outcome: Outcome, summary: String, finding: Finding) -> Verdict 
         candidates: finding.rules.candidates,
         policies: finding.rules.policies,
         admit: finding.rules.admit,
-        ..verdict(outcome, finding.evidence, summary)
+        ..Verdict::new(outcome, finding.evidence, summary)
     }
 }

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use super::failed::is_complete;
-use super::{destination_node, subject, verdict, with_finding};
+use super::{destination_node, subject, with_finding};
 use crate::diagnose::case::Case;
 use crate::diagnose::crossing::Doubt;
 use crate::diagnose::finding::Finding;
@@ -90,7 +90,7 @@ fn conclude(
             finding.evidence = Evidence::Inferred;
             with_finding(Outcome::Unknown, summary, finding)
         }
-        None => verdict(Outcome::Unknown, Evidence::Observed, summary),
+        None => Verdict::new(Outcome::Unknown, Evidence::Observed, summary),
     };
     verdict.why.extend(note);
     verdict.fix.get_or_insert(advice);

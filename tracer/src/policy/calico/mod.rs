@@ -7,7 +7,7 @@ use names::Role;
 
 use super::scene::{says, service_of};
 use super::{Account, Scene, Side, denial};
-use crate::diagnose::Cause;
+use crate::cause::Cause;
 use crate::netfilter::{Chain, RuleRef, Table};
 
 /// None for a rule that Felix did not write, even in one of its chains.

@@ -8,7 +8,7 @@ use tool::Tool;
 
 use super::scene::{Holder, service_of};
 use super::{Account, Fix, Scene};
-use crate::diagnose::Cause;
+use crate::cause::Cause;
 use crate::netfilter::{HookPoint, Query, RuleRef, Tracking, Way};
 use crate::recording::{CtState, Tuple};
 

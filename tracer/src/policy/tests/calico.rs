@@ -1,7 +1,7 @@
 //! Each of Calico's drops, in the shapes that its releases give them.
 
 use super::*;
-use crate::diagnose::Cause;
+use crate::cause::Cause;
 use crate::policy::Admit;
 
 fn comment(text: &str) -> String {

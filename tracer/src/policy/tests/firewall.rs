@@ -1,7 +1,7 @@
 //! The command that opens a host's firewall, in the words of the tool that owns the rule.
 
 use super::*;
-use crate::diagnose::Cause;
+use crate::cause::Cause;
 use crate::policy::Fix;
 
 fn to_node(rules: &str) -> Account {
