@@ -17,6 +17,8 @@ pub struct Replay {
     pub omitted: usize,
     /// What was taken for granted, each as a sentence.
     pub premises: Vec<String>,
+    /// Why there are several endings, each as a clause.
+    pub doubts: Vec<String>,
 }
 
 impl Replay {
@@ -66,6 +68,17 @@ pub struct Ending {
     /// Every rule that matched, and every chain policy that applied, over all hooks.
     #[serde(skip)]
     pub steps: Vec<Step>,
+}
+
+impl Ending {
+    /// What ends the walk where no rule's verdict does, and the conditions for it to get there.
+    pub fn note_and_conditions(&self) -> (Option<&str>, &[String]) {
+        let has_note = self.result == Decision::Unknown || (self.rule.is_none() && self.result.discards());
+        match self.reasons.split_first() {
+            Some((note, conditions)) if has_note => (Some(note), conditions),
+            _ => (None, &self.reasons),
+        }
+    }
 }
 
 /// A rule, or a chain's policy.

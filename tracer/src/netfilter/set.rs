@@ -62,7 +62,8 @@ impl Element {
 
 impl Set {
     pub fn new(mut elements: Vec<Element>, unknown: Option<String>) -> Self {
-        elements.sort_by(|a, b| a.key.cmp(&b.key));
+        elements.shrink_to_fit();
+        elements.sort_unstable_by(|a, b| a.key.cmp(&b.key));
         let reach = elements.iter().scan(0, |reach: &mut u128, element| {
             *reach = element.key.first().map_or(u128::MAX, |span| span.high).max(*reach);
             Some(*reach)

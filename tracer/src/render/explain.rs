@@ -101,10 +101,7 @@ fn candidates(explanation: &Explanation, verbose: bool, page: &mut Page<impl Wri
         let (shown, rest) = alike.split_at(if verbose { alike.len() } else { alike.len().min(SHOWN) });
         left_out += rest.len();
         for candidate in shown.iter().filter(|candidate| !repeats_summary(candidate, explanation)) {
-            page.field("Maybe", Tone::Plain, &describe(candidate))?;
-            if let Some(rule) = &candidate.rule {
-                page.field("", Tone::Faint, &rule.text)?;
-            }
+            self::candidate(candidate, page)?;
         }
     }
     if left_out + explanation.omitted > 0 {
@@ -120,20 +117,23 @@ fn repeats_summary(candidate: &Ending, explanation: &Explanation) -> bool {
     is_gap && candidate.reasons.first().is_some_and(|why| explanation.summary.contains(why))
 }
 
-fn describe(candidate: &Ending) -> String {
-    let result = result(candidate.result);
-    // Where no rule's verdict ends the walk, the first reason says what does, and the rest are conditions.
-    let has_note =
-        candidate.result == Decision::Unknown || candidate.rule.is_none() && candidate.result.discards();
-    let (note, conditions) = candidate.reasons.split_at(candidate.reasons.len().min(has_note.into()));
-    let place = match &candidate.rule {
-        Some(rule) => format!(" {} {rule}", if has_note { "at" } else { "by" }),
-        None => String::new(),
+fn candidate(candidate: &Ending, page: &mut Page<impl Write>) -> io::Result<()> {
+    let (note, conditions) = candidate.note_and_conditions();
+    let preposition = if note.is_some() { "at" } else { "by" };
+    let place = candidate.rule.as_ref().map(|rule| format!(" {preposition} {rule}")).unwrap_or_default();
+    let rest = match (note, conditions) {
+        (Some(note), _) => format!(": {note}"),
+        (None, []) => ", as far as podpath can follow the rules".to_owned(),
+        (None, _) => String::new(),
     };
-    let note = note.first().map(|note| format!(": {note}")).unwrap_or_default();
-    let conditions =
-        if conditions.is_empty() { String::new() } else { format!(", if {}", prose::list(conditions, 3)) };
-    format!("{result}{place}{conditions}{note}")
+    page.field("Maybe", Tone::Plain, &format!("{}{place}{rest}", result(candidate.result)))?;
+    if let Some(rule) = &candidate.rule {
+        page.field("", Tone::Faint, &rule.text)?;
+    }
+    for (word, condition) in std::iter::once("if").chain(std::iter::repeat("and")).zip(conditions) {
+        page.wrapped(&[(Tone::Plain, &format!("{word:>11} "))], &[(Tone::Plain, condition)])?;
+    }
+    Ok(())
 }
 
 fn fix(explanation: &Explanation, fix_command: Option<&str>, page: &mut Page<impl Write>) -> io::Result<()> {

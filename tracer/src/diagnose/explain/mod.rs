@@ -15,6 +15,12 @@ use crate::recording::{CtState, Mark, Proto, Snapshot, Tuple};
 const SYN: u8 = 0x02;
 const ACK: u8 = 0x10;
 
+/// How many reasons for doubt the summary names.
+const MOST_DOUBTS: usize = 3;
+
+const IPVS: &str = "IPVS serves this address, and its choice of backend is in no dump. The answer covers the rules \
+                    up to there; ask again with --to a backend.";
+
 /// The packet, as far as the user described it.
 #[derive(Clone, Copy, Debug)]
 pub struct Question<'a> {
@@ -81,6 +87,7 @@ pub fn explain(ruleset: &Ruleset, question: &Question<'_>, objects: &Objects) ->
     let certain = replay.certain();
     let account = shared_account(ruleset, question, objects, &replay);
     let summary = summary(&replay, account.as_ref());
+    let premises = premise.into_iter().chain(is_for_ipvs(&replay).then_some(IPVS));
     let mut explanation = Explanation {
         schema: 1,
         result: replay.result,
@@ -96,7 +103,7 @@ pub fn explain(ruleset: &Ruleset, question: &Question<'_>, objects: &Objects) ->
         candidates: if certain.is_some() { Vec::new() } else { replay.endings.clone() },
         omitted: replay.omitted,
         steps: shared_steps(&replay.endings).to_vec(),
-        premises: premise.map(str::to_owned).into_iter().chain(replay.premises.iter().cloned()).collect(),
+        premises: premises.map(str::to_owned).chain(replay.premises.iter().cloned()).collect(),
         ways: passages.iter().map(Passage::to_string).collect(),
         ends: [question.from, question.to].map(|end| name(end, objects)),
         admit: None,
@@ -146,21 +153,33 @@ fn replay<'a>(ruleset: &Ruleset, question: &Question<'a>, passages: &[Passage<'a
     if let [only] = passages {
         return ruleset.replay(&question.query(only));
     }
-    let mut all = Replay { result: Decision::Unknown, endings: Vec::new(), omitted: 0, premises: Vec::new() };
+    let mut all = Replay {
+        result: Decision::Unknown,
+        endings: Vec::new(),
+        omitted: 0,
+        premises: Vec::new(),
+        doubts: Vec::new(),
+    };
+    all.doubts.push("the packet's way through the node is not known".into());
     for passage in passages {
         let replay = ruleset.replay(&question.query(passage));
         all.omitted += replay.omitted;
-        let premises = replay.premises.into_iter().filter(|premise| !all.premises.contains(premise));
-        all.premises.extend(premises.collect::<Vec<_>>());
+        for (known, found) in [(&mut all.premises, replay.premises), (&mut all.doubts, replay.doubts)] {
+            let new: Vec<String> = found.into_iter().filter(|text| !known.contains(text)).collect();
+            known.extend(new);
+        }
         for mut ending in replay.endings {
-            // An unknown ending's first reason says why it is unknown, and is the same for every passage.
-            let is_unknown = ending.result == Decision::Unknown;
-            let is_same =
-                |known: &Ending| known.rule == ending.rule && known.reasons.first() == ending.reasons.first();
-            if !is_unknown {
-                ending.reasons.insert(0, format!("it goes {passage}"));
-            } else if all.endings.iter().any(is_same) {
+            let note = ending.note_and_conditions().0;
+            let is_same = |known: &Ending| {
+                (known.result, &known.rule, known.note_and_conditions().0)
+                    == (ending.result, &ending.rule, note)
+            };
+            if all.endings.iter().any(is_same) {
                 continue;
+            }
+            // Rules that could not be read are missing on every way.
+            if ending.result != Decision::Unknown || ending.rule.is_some() {
+                ending.reasons.insert(note.is_some().into(), format!("it goes {passage}"));
             }
             all.endings.push(ending);
         }
@@ -205,11 +224,13 @@ fn summary(replay: &Replay, account: Option<&Account>) -> String {
         Decision::Drop => "dropped",
         Decision::Reject => "rejected",
         Decision::Unknown => {
-            let blind = replay.endings.iter().filter(|ending| ending.result == Decision::Unknown);
-            return match blind.filter_map(|ending| ending.reasons.first()).next() {
-                Some(why) => format!("The answer is not known: {why}."),
-                None => "The answer depends on what the dumps and the question leave open.".into(),
+            let blind = replay.endings.iter().find(|ending| ending.result == Decision::Unknown);
+            let why = match (blind.and_then(|ending| ending.reasons.first()), replay.doubts.as_slice()) {
+                (Some(why), _) => why.clone(),
+                (None, []) => return "There is no sure answer: each candidate says what must hold.".into(),
+                (None, doubts) => doubts.iter().take(MOST_DOUBTS).cloned().collect::<Vec<_>>().join("; "),
             };
+            return format!("There is no sure answer: {why}.");
         }
     };
     let how = match (account, replay.certain()) {
@@ -219,11 +240,19 @@ fn summary(replay: &Replay, account: Option<&Account>) -> String {
         }
         (None, Some(Ending { rule: Some(rule), .. })) => format!(" by {rule}"),
         (None, Some(ending)) => {
-            format!(": {}", ending.reasons.first().map_or("no rule drops it", String::as_str))
+            format!(": {}", ending.note_and_conditions().0.unwrap_or("no rule drops it"))
         }
         (None, None) => ", whichever way it takes through the rules".into(),
     };
     format!("The packet is {verb}{how}.")
+}
+
+/// In IPVS mode, kube-proxy's nat rules only mark a Service's packets, which they find in its sets.
+fn is_for_ipvs(replay: &Replay) -> bool {
+    let accepted = replay.endings.iter().filter(|ending| ending.result == Decision::Accept);
+    accepted.flat_map(|ending| &ending.steps).any(|step| {
+        !step.assumed && step.rule.table == "nat" && step.rule.text.contains("-m set --match-set KUBE-")
+    })
 }
 
 fn shared_steps(endings: &[Ending]) -> &[Step] {

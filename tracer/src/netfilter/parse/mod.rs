@@ -78,7 +78,10 @@ impl Dumps {
             self.json.get_or_insert_with(|| lines.here());
         } else if nft::is_stray(line) {
             self.note_flaw(|| {
-                format!("{} is a part of an nftables ruleset: run `nft list ruleset`", lines.here())
+                format!(
+                    "{} is only a part of an nftables ruleset: save the whole output of `nft list ruleset`",
+                    lines.here()
+                )
             });
         } else if let Some(prompt) = Prompt::parse(line) {
             if prompt.lossy {

@@ -155,11 +155,21 @@ impl<'r> Walked<'r> {
         if endings.iter().any(|ending| ending.steps.len() >= MOST_STEPS_LISTED) {
             premises.push(format!("Only the first and last {} steps are listed.", MOST_STEPS_LISTED / 2));
         }
+        let mut doubts: Vec<String> = Vec::new();
+        let ways =
+            kinds.iter().flat_map(|kind| kind.iter().take(MOST_ENDINGS)).filter(|_| distinct.len() > 1);
+        for assumption in ways.flat_map(|end| self.trails.assumptions(end.walker.trail).take(MOST_REASONS)) {
+            if let Assumption::Rule { why, .. } | Assumption::Element { why, .. } = assumption
+                && !doubts.iter().any(|known| known == why)
+            {
+                doubts.push(why.to_string());
+            }
+        }
         let result = match kinds.as_slice() {
             [[first, ..]] => first.result,
             _ => Decision::Unknown,
         };
-        Replay { result, omitted: distinct.len() - endings.len(), endings, premises }
+        Replay { result, omitted: distinct.len() - endings.len(), endings, premises, doubts }
     }
 
     pub fn ending(&self, end: &End<'_>) -> Ending {
@@ -218,7 +228,13 @@ impl<'r> Walked<'r> {
     }
 
     fn clause(&self, assumption: &Assumption<'_>) -> String {
-        let rule = |place: &Place| self.ruleset.rule_ref(*place, None);
+        let rule = |place: &Place| {
+            format!(
+                "rule {} of {}",
+                place.rule.map_or(0, |index| index + 1),
+                self.ruleset.chain_at(*place).name
+            )
+        };
         match assumption {
             Assumption::Rule { place, matches: true, why } => format!("{} matches ({why})", rule(place)),
             Assumption::Rule { place, why, .. } => format!("{} does not match ({why})", rule(place)),

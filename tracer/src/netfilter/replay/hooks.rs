@@ -32,7 +32,9 @@ impl<'r> Walk<'r> {
         self.hook = hook;
         self.reached.push(hook);
         let observed = self.query.hook.map(HookPoint::from);
-        self.survives = observed.is_some_and(|observed| observed != hook);
+        // From outside, a drop in a device's egress chain looks like one in POSTROUTING.
+        let last = observed.map(|hook| if hook == HookPoint::Postrouting { HookPoint::Egress } else { hook });
+        self.survives = observed.is_some_and(|observed| observed != hook) && last != Some(hook);
         self.note_bridge_rules(&walkers);
 
         let mut stages = self.chains_on(hook, false);
@@ -53,7 +55,7 @@ impl<'r> Walk<'r> {
         for group in stages.chunk_by(|a, b| a.0 == b.0) {
             walkers = self.in_any_order(group, walkers, Self::stage);
         }
-        if observed == Some(hook) {
+        if last == Some(hook) {
             self.finish(std::mem::take(&mut walkers));
         }
         walkers

@@ -125,6 +125,9 @@ impl Reader<'_, '_> {
         let operator =
             self.tokens.eat_any(&["==", "!=", "<", ">", "<=", ">=", "!", "eq", "ne", "lt", "gt", "le", "ge"]);
         let negated = matches!(operator, Some("!=" | "ne"));
+        if let Some(test) = self.short_list(&key) {
+            return Some(Some(test.negated_if(negated)));
+        }
         if self.tokens.peek().starts_with(['{', '@']) {
             let set = self.set(&key, Yields::Nothing)?;
             return Some(Some(Match::Member(key.parts.into(), set).negated_if(negated)));
@@ -156,6 +159,20 @@ impl Reader<'_, '_> {
             (Some(">" | "gt"), _) => up_to(span.low).negated_if(true),
             _ => Match::within(value, span).negated_if(negated),
         }))
+    }
+
+    /// A few constants in braces, as most rules have them. They take a fifth of a set's memory.
+    fn short_list(&mut self, key: &Key) -> Option<Match> {
+        const MOST: usize = 16;
+        let (&[kind], [value]) = (key.kinds.as_slice(), key.parts.as_slice()) else { return None };
+        let (mut tokens, mut spans) = (self.tokens, Vec::new());
+        tokens.expect("{")?;
+        while spans.is_empty() || (spans.len() < MOST && tokens.eat(",")) {
+            spans.push(kind.constant(&mut tokens)??);
+        }
+        tokens.expect("}")?;
+        self.tokens = tokens;
+        Some(Match::Within(value.clone(), spans.into()))
     }
 
     /// A named or an anonymous set.

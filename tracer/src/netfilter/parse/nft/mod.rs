@@ -31,7 +31,14 @@ pub fn managed_table(line: &str) -> Option<&str> {
 /// Whether a line outside any table belongs in one, or brings in rules from elsewhere.
 pub fn is_stray(line: &str) -> bool {
     let opens = line.contains('{') && ["chain ", "set ", "map "].iter().any(|start| line.starts_with(start));
+    // A table's opening line that was cut short.
+    let mut words = line.split(' ');
+    let is_stump = words.next() == Some("table")
+        && words
+            .next()
+            .is_none_or(|start| ["ip6", "inet", "netdev"].iter().any(|family| family.starts_with(start)));
     opens
+        || is_stump
         || ["add rule ", "insert rule ", "add element ", "include \"", "type filter hook "]
             .iter()
             .any(|start| line.starts_with(start))

@@ -154,3 +154,6 @@ fn narrow(suspects: &mut Vec<Suspect<'_>>, fits: impl Fn(&Suspect<'_>) -> bool) 
     }
     any
 }
+
+#[cfg(test)]
+mod tests;
