@@ -35,6 +35,9 @@ impl Node {
             ("net.ipv6.conf.all.forwarding", "1"),
             ("net.ipv4.conf.all.rp_filter", "0"),
             ("net.ipv4.conf.default.rp_filter", "0"),
+            // A redirect shares the packet's conntrack entry, whose mark the rules could then change.
+            ("net.ipv4.conf.all.send_redirects", "0"),
+            ("net.ipv4.conf.default.send_redirects", "0"),
             // An answer may come from an address that NAT made up, which may be one of the node's.
             ("net.ipv4.conf.all.accept_local", "1"),
             ("net.netfilter.nf_conntrack_checksum", "0"),
