@@ -6,6 +6,7 @@ mod memory;
 mod pwru;
 mod report;
 mod round_trip;
+mod rules;
 mod scan;
 mod table;
 mod tracers;
@@ -49,6 +50,8 @@ enum Part {
     Memory,
     /// `podpath report` on a million events, and on 100 nodes' files
     Report,
+    /// `podpath explain` on 100,000 rules
+    Rules,
     /// Small packets and start to ready beside pwru, on kernel 6.12 under emulation. Run it by itself
     Pwru,
 }
@@ -66,6 +69,7 @@ fn run(mut args: Args) -> Result<bool> {
             Part::Scan => scan::measure(&mut table),
             Part::Memory => memory::measure(args.minutes, &mut table),
             Part::Report => report::measure(args.keep.as_deref(), &mut table),
+            Part::Rules => rules::measure(&mut table),
             Part::Pwru => pwru::measure(&mut table),
         }?;
     }

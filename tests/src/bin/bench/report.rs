@@ -86,8 +86,8 @@ fn events(files: &[PathBuf]) -> Result<usize> {
 fn compare(tenth: &[PathBuf], whole: &[PathBuf], table: &mut Table) -> Result<()> {
     let (mut small, mut large, mut peak) = (Sample::default(), Sample::default(), 0.0_f64);
     for _ in 0..RUNS {
-        small.0.push(run(tenth)?.0);
-        let (seconds, mib) = run(whole)?;
+        small.0.push(run("report", tenth)?.0);
+        let (seconds, mib) = run("report", whole)?;
         large.0.push(seconds);
         peak = peak.max(mib);
     }
@@ -103,14 +103,14 @@ fn compare(tenth: &[PathBuf], whole: &[PathBuf], table: &mut Table) -> Result<()
     Ok(())
 }
 
-/// The seconds and the MiB that a report takes.
-fn run(files: &[PathBuf]) -> Result<(f64, f64)> {
+/// The seconds and the MiB that the command takes to find a fault.
+pub fn run(command: &str, args: &[impl AsRef<std::ffi::OsStr>]) -> Result<(f64, f64)> {
     let began = Instant::now();
 
     let id = plain()
         .command(None)
-        .arg("report")
-        .args(files)
+        .arg(command)
+        .args(args)
         .stdout(Stdio::null())
         .stderr(Stdio::null())
         .spawn()?
@@ -120,13 +120,13 @@ fn run(files: &[PathBuf]) -> Result<(f64, f64)> {
         let (mut status, mut usage) = (0, std::mem::zeroed::<libc::rusage>());
         ensure!(
             libc::wait4(id.try_into()?, &mut status, 0, &mut usage) > 0,
-            "cannot wait for podpath report"
+            "cannot wait for podpath {command}"
         );
         (status, usage)
     };
     ensure!(
         libc::WIFEXITED(status) && libc::WEXITSTATUS(status) == 1,
-        "podpath report did not find the drops"
+        "podpath {command} did not find the drops"
     );
     Ok((began.elapsed().as_secs_f64(), usage.ru_maxrss as f64 / 1024.0))
 }
