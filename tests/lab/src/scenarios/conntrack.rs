@@ -9,6 +9,7 @@ use pnet::ipv4::Ipv4Packet;
 use pnet::tcp::{self, MutableTcpPacket, TcpFlags, TcpPacket};
 use socket2::{Domain, Protocol, Socket, Type};
 
+use crate::pace::silence;
 use crate::scenario::{A, B, CLIENT, Flow, Scenario, Stage, Variant, WEB, from};
 use crate::{Attempt, Client, Netns, Pod, Seen, Serve, Wiring, patience};
 
@@ -62,6 +63,14 @@ fn with_stray_segment(stage: &Stage, client: &Client, netns: &Netns) -> Result<A
         stray.set_window(500);
         stray.set_checksum(tcp::ipv4_checksum(&stray.to_immutable(), &server, client.ip()));
         raw.send_to(stray.packet(), &SocketAddr::from((*client.ip(), 0)).into())?;
+        // On a slow machine the next request could overtake the reset that the client may answer this with.
+        raw.set_read_timeout(Some(silence()))?;
+        while let Ok(length) = (&raw).read(&mut buffer) {
+            let packet = Ipv4Packet::new(&buffer[..length]).context("a packet is too short")?;
+            if TcpPacket::new(packet.payload()).is_some_and(|it| it.get_flags() & TcpFlags::RST != 0) {
+                break;
+            }
+        }
         Ok(connection.echo(100)?)
     })
 }

@@ -3,8 +3,8 @@
 use anyhow::Result;
 
 use super::{firewall, healthy, policy, routing, server, tunnel, underlay};
-use crate::scenario::{A, B, CLIENT, Scenario, from};
-use crate::{Cluster, Dual, FABRIC, Netns, Node, Pod, Wiring, wiring};
+use crate::scenario::{A, B, CLIENT, Scenario, WEB, from};
+use crate::{Cluster, Dual, FABRIC, Netns, Node, Pod, Serve, Wiring, wiring};
 
 /// Calico over an active-backup bond.
 const BOND: Wiring = Wiring { links: &["veth", "vxlan", "bond"], uplink: bond, ..Wiring::CALICO };
@@ -73,7 +73,9 @@ pub(super) fn all() -> Vec<Scenario> {
             .flow(from(A).to(B, 30080).delivered(B))
             .flow(from(B).to("svc/web", 80).delivered(B));
     let switch_eats = Scenario::new("switch-eats", "the switch does not pass the frame on")
-        .warm_up(from(CLIENT))
+        // On a port that is not traced, for the cut may come before the last FIN.
+        .serve(WEB, Serve::Tcp, 7)
+        .warm_up(from(CLIENT).to(WEB, 7))
         .run(FABRIC, "ip link set <node-b.port> nomaster")
         .flow(from(CLIENT).lost("underlay", A).summary_says(B));
     let second_nic =
