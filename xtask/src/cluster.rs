@@ -20,6 +20,7 @@ const NODE_PACKAGES: &str = "busybox-static containerd coreutils dash iproute2 i
                              mount nftables openssh-server runc sudo util-linux conntrack";
 const TOOLS: &[Package] = &[
     Package::named("openssl"),
+    Package::new("/usr/bin/jsonschema", "python3-jsonschema", "python3-jsonschema"),
     Package::new("strip", "binutils", "binutils"),
     Package::new("ssh", "openssh-client", "openssh-clients"),
     Package::new("unshare", "util-linux", "util-linux"),

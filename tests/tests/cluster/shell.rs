@@ -49,6 +49,7 @@ impl Ran {
     /// Each trial that did not pass, as `client address outcome cause node`.
     pub fn faults(&self) -> Vec<String> {
         let report = self.json();
+        podpath_tests::hold_to_schema("check", std::slice::from_ref(&report)).unwrap();
         let line = |trial: &Value| {
             let flow = trial["flow"].as_u64().map_or(&Value::Null, |place| &report["flows"][place as usize]);
             let verdict = &flow["verdict"];

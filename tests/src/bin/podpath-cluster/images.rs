@@ -9,8 +9,8 @@ use sha2::{Digest, Sha256};
 
 use crate::STATE;
 
-/// As few as podpath documents that it needs, and the server of the `web` pods.
-const APPLETS: &str = "sh head chmod mkdir rm sleep httpd";
+/// What podpath documents that it needs or uses, and the server of the `web` pods.
+const APPLETS: &str = "sh head chmod mkdir rm sleep gzip sha256sum httpd";
 
 pub fn write(root: &Path) -> Result<()> {
     let busybox = fs::read(root.join("bin/busybox"))?;

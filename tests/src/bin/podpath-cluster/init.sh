@@ -8,7 +8,8 @@ mkdir -p /etc/cni/net.d /opt/cni/bin /etc/containerd /etc/kubernetes
 for tool in iptables ip6tables; do
     for suffix in '' -save -restore; do ln -s xtables-nft-multi /usr/sbin/$tool$suffix; done
 done
-for applet in grep sed gzip; do ln -s busybox /bin/$applet; done
+# No gzip, so that over ssh podpath is sent unpacked.
+for applet in grep sed; do ln -s busybox /bin/$applet; done
 printf '%s\n' root:x:0:0::/root:/bin/sh sshd:x:100:100::/run/sshd:/bin/false \
     oncall:*:1000:1000::/home/oncall:/bin/sh > /etc/passwd
 printf '%s\n' root:x:0: oncall:x:1000: > /etc/group

@@ -88,6 +88,9 @@ impl<'a> Planner<'a> {
 
     fn watch(&mut self, aim: &Aim) {
         self.watched.insert(aim.address);
+        if self.request.passive && !self.log.watched_aims.contains(aim) {
+            self.log.watched_aims.push(aim.clone());
+        }
         self.nodes.extend(aim.node.clone());
     }
 
@@ -240,7 +243,7 @@ impl<'a> Planner<'a> {
             self.log.watched_clients = self.named_clients()?.into_iter().collect();
             let everywhere = self.calling_nodes();
             self.nodes.extend(everywhere.into_iter().map(str::to_owned));
-            self.skip("whatever sent nothing while podpath watched");
+            self.skip("the clients that sent nothing while podpath watched");
         } else if !self.log.attempts.is_empty() {
             if self.log.attempts.iter().all(|attempt| attempt.client.addresses.is_empty()) {
                 self.skip("clients in pods, to which other policies apply (--from pod/NS/NAME)");

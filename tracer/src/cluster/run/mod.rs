@@ -4,6 +4,8 @@ mod crew;
 mod interrupt;
 mod reach;
 
+use std::time::Duration;
+
 use anyhow::{Result, anyhow};
 
 use self::crew::Crew;
@@ -40,6 +42,9 @@ pub fn check(request: &Request, access: &Access, folder: &Folder) -> Result<Log>
                 let period = humantime::format_duration(request.duration);
                 progress.say(&format!("tracing on {nodes} for {period}, or until Ctrl-C"));
                 let _ = interrupt.unless(tokio::time::sleep(request.duration)).await;
+                let watched = jiff::Timestamp::now().duration_since(log.started).as_secs().unsigned_abs();
+                let watched = humantime::format_duration(Duration::from_secs(watched));
+                log.notes.insert(0, format!("podpath watched {nodes} for {watched}."));
             } else {
                 progress.say(&format!(
                     "tracing on {nodes}, and making {}",

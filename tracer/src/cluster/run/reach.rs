@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow, ensure};
 use serde_json::Value;
 
 use super::crew::{Crew, each};
-use crate::cluster::api::{Api, ApiError};
+use crate::cluster::api::{Api, ApiError, Resource};
 use crate::cluster::folder::Folder;
 use crate::cluster::inventory::Inventory;
 use crate::cluster::plan::{Plan, plan};
@@ -17,6 +17,7 @@ use crate::cluster::{Access, Request, kubeconfig, objects};
 /// Beyond the watching, a run gets this long, and a little more for each node.
 const LIFETIME: Duration = Duration::from_secs(600);
 const LIFETIME_PER_NODE: Duration = Duration::from_secs(10);
+const GLANCE: Duration = Duration::from_secs(6);
 
 pub struct Cluster {
     api: Api,
@@ -27,6 +28,12 @@ pub struct Cluster {
 impl Cluster {
     pub async fn read(request: &Request, access: &Access) -> Result<Self> {
         let api = Api::new(kubeconfig::find(access.kubeconfig.as_ref(), access.context.as_deref()).await?)?;
+        if !access.ssh.is_empty() {
+            // A server that takes the connection and then hangs must not hold up a check that can do without it.
+            let glance = format!("{}?limit=1", Resource::NODES.path(None));
+            let answered = tokio::time::timeout(GLANCE, api.get(&glance)).await.is_ok();
+            ensure!(answered, "the API server did not answer within {} s", GLANCE.as_secs());
+        }
         let objects = objects::fetch(&api, &request.target).await.map_err(|error| {
             let is_down =
                 matches!(error.downcast_ref(), Some(ApiError::Unreachable(_) | ApiError::Refused(500.., _)));

@@ -2,9 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
+use flate2::Compression;
+use flate2::write::GzEncoder;
 use sha2::{Digest, Sha256};
 
 /// ELF's number for a machine, Kubernetes' name for it, and `uname -m`'s.
@@ -24,12 +28,23 @@ pub struct File {
     pub name: String,
     pub bytes: Vec<u8>,
     pub digest: String,
+    packed: OnceLock<Vec<u8>>,
 }
 
 impl File {
     fn read(path: &Path, name: &str) -> Result<Self> {
         let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-        Ok(Self { name: name.to_owned(), digest: hex::encode(Sha256::digest(&bytes)), bytes })
+        let digest = hex::encode(Sha256::digest(&bytes));
+        Ok(Self { name: name.to_owned(), digest, bytes, packed: OnceLock::new() })
+    }
+
+    /// In gzip, which more than halves what goes to each node.
+    pub fn packed(&self) -> &[u8] {
+        self.packed.get_or_init(|| {
+            let mut gzip = GzEncoder::new(Vec::new(), Compression::new(2));
+            // Memory takes every write.
+            gzip.write_all(&self.bytes).and_then(|()| gzip.finish()).unwrap_or_default()
+        })
     }
 }
 

@@ -34,6 +34,7 @@ pub struct Pipe {
     output: BufReader<Box<dyn AsyncRead + Send + Unpin>>,
     /// One task, which holds the connection and ends with the last that the far end said of its troubles.
     complaint: JoinSet<String>,
+    has_gzip: bool,
 }
 
 impl Pipe {
@@ -52,16 +53,25 @@ impl Pipe {
             let (ending, said) = (ending.await, String::from_utf8_lossy(&said).into_owned());
             said.lines().rfind(|line| !line.trim().is_empty()).map_or(ending, |line| line.trim().to_owned())
         });
-        Self { input: Box::new(input), output: BufReader::new(Box::new(output)), complaint }
+        Self { input: Box::new(input), output: BufReader::new(Box::new(output)), complaint, has_gzip: false }
     }
 
-    /// Sends the program and starts it, once the script is [`ready`](Self::ready).
+    /// Waits for the script, and gives the node's architecture where it could tell.
+    pub async fn greeting(&mut self) -> Result<String> {
+        let said = self.ready().await?;
+        let architecture = said.strip_suffix("gzip");
+        self.has_gzip = architecture.is_some();
+        Ok(architecture.unwrap_or(&said).trim().to_owned())
+    }
+
+    /// Sends the program and starts it, after the [`greeting`](Self::greeting).
     pub async fn boot(mut self, payload: &Payload, patience: Duration) -> Result<Remote> {
         let late =
             |_| anyhow!("sending podpath there stalled for {} (--node-timeout)", format_duration(patience));
         for file in payload.libraries.iter().chain([&payload.program]) {
-            let announcement = format!("{} {} {}\n", file.name, file.bytes.len(), file.digest);
-            for stride in [announcement.as_bytes()].into_iter().chain(file.bytes.chunks(STRIDE)) {
+            let bytes = if self.has_gzip { file.packed() } else { &file.bytes };
+            let announcement = format!("{} {} {}\n", file.name, bytes.len(), file.digest);
+            for stride in [announcement.as_bytes()].into_iter().chain(bytes.chunks(STRIDE)) {
                 timeout(patience, self.write(stride)).await.map_err(late)??;
             }
             // `head` may read ahead, so nothing follows until it is done.
@@ -72,8 +82,8 @@ impl Pipe {
         Remote::greet(self, Some(&payload.program.digest), patience).await
     }
 
-    /// The first time, this gives the node's architecture. A login may print other things before it.
-    pub async fn ready(&mut self) -> Result<String> {
+    /// A login may print other things first.
+    async fn ready(&mut self) -> Result<String> {
         loop {
             if let Some((_, rest)) = self.read().await?.split_once(READY) {
                 return Ok(rest.trim().to_owned());

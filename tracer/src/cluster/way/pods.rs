@@ -198,7 +198,7 @@ impl<'a> Pods<'a> {
             status.await.and_then(|status| status.message).unwrap_or_else(|| "its exec ended".to_owned())
         });
         // The API server takes the connection before it has reached the kubelet.
-        pipe.ready().await?;
+        pipe.greeting().await?;
         Ok(pipe)
     }
 }

@@ -11,9 +11,12 @@ for parent; do
     folder=
 done
 [ -n "$folder" ] || { echo "no program can be written and run in any of $*" >&2; exit 1; }
-echo "podpath-ready $(uname -m 2> /dev/null)"
+packed=
+! command -v gzip > /dev/null || packed=gzip
+echo "podpath-ready $(uname -m 2> /dev/null) $packed"
 while read -r name size digest && [ "$name" != run ]; do
-    head -c "$size" > "$name" && chmod +x "$name" || exit 1
+    if [ -n "$packed" ]; then head -c "$size" | gzip -d; else head -c "$size"; fi > "$name" || exit 1
+    chmod +x "$name"
     case $(sha256sum "$name" 2> /dev/null) in
     '' | "$digest "*) echo podpath-ready ;;
     *) echo "$name was changed on its way there" >&2; exit 1 ;;

@@ -36,7 +36,7 @@ pub async fn open(host: &str, payloads: &Payloads, patience: Duration) -> Result
     let mut pipe = Pipe::new(input, output, errors, ending);
     let late =
         |_| anyhow!("ssh did not log in within {} (--node-timeout)", humantime::format_duration(patience));
-    match timeout(patience, pipe.ready()).await.map_err(late)? {
+    match timeout(patience, pipe.greeting()).await.map_err(late)? {
         Ok(architecture) => pipe.boot(payloads.choose(&architecture)?, patience).await,
         Err(error) if error.to_string().contains("sudo") => {
             bail!("{error}; log in as root, or as a user whose sudo needs no password and no terminal")

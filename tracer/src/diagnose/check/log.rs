@@ -20,6 +20,8 @@ pub struct Log {
     pub passive: bool,
     /// In a passive check, the only clients that count. Empty for all.
     pub watched_clients: Vec<Client>,
+    /// In a passive check, what it listened for.
+    pub watched_aims: Vec<Aim>,
     pub attempts: Vec<Attempt>,
     pub defects: Vec<Defect>,
     /// The nodes that should have been recorded, and were not or not to the end.

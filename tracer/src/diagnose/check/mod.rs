@@ -61,7 +61,7 @@ pub struct Check {
 
 /// Grades the check, and leaves in `report` only the flows that count.
 pub fn grade(mut log: Log, report: &mut Report) -> Check {
-    let trials = if log.passive { watched(&log, report) } else { attempted(&mut log, report) };
+    let trials = if log.passive { watched(&mut log, report) } else { attempted(&mut log, report) };
     let defective = !log.defects.is_empty() && log.expect == Expect::Allowed;
     // An active check says which connections a missing node cost. A passive one can't know.
     let blind = log.passive && !log.absences.is_empty();
@@ -160,13 +160,25 @@ fn some_of(names: BTreeSet<String>) -> Option<String> {
 }
 
 /// One trial for each client and target that the real traffic had, graded by its worst flow.
-fn watched(log: &Log, report: &mut Report) -> Vec<Trial> {
+fn watched(log: &mut Log, report: &mut Report) -> Vec<Trial> {
     let is_client = |client: &Client, party: &Party| match client.addresses.as_slice() {
         [] => party.host_network && party.node.as_ref() == Some(&client.node),
         addresses => addresses.contains(&party.address),
     };
     let clients = &log.watched_clients;
     report.flows.retain(|flow| clients.is_empty() || clients.iter().any(|it| is_client(it, &flow.client)));
+
+    let is_called = |aim: &Aim| {
+        let wanted = (aim.address.ip(), aim.address.port());
+        report.flows.iter().any(|flow| {
+            let ends = [(flow.dst, flow.dport), (flow.server.address, flow.server.port)];
+            let fits = flow.dport.is_none() || flow.proto == aim.speech.proto().to_string();
+            fits && ends.iter().any(|&(address, port)| (address, port.unwrap_or(0)) == wanted)
+        })
+    };
+    let idle = log.watched_aims.iter().filter(|aim| !is_called(aim));
+    let idle = some_of(idle.map(|aim| format!("{} {aim}", aim.name).trim_start().to_owned()).collect());
+    log.not_tested.extend(idle.map(|idle| format!("{idle}, to which no traffic was seen")));
 
     let mut cells: BTreeMap<_, Vec<(Grade, usize)>> = BTreeMap::new();
     for (place, flow) in report.flows.iter().enumerate() {

@@ -106,3 +106,12 @@ fn a_passive_cell_is_as_bad_as_its_worst_flow() {
     let [trial] = check.trials.as_slice() else { panic!("{:?}", check.trials) };
     assert_eq!((trial.result, trial.flow, trial.seen.as_str()), (Grade::Failed, Some(1), "1 of 2 flows"));
 }
+
+#[test]
+fn a_passive_check_names_the_targets_that_nobody_called() {
+    let called = attempt(1, Ending::Sent).aim;
+    let idle = Aim { address: "10.0.1.9:444".parse().unwrap(), ..called.clone() };
+    let log = Log { passive: true, watched_aims: vec![called, idle], ..Log::default() };
+    let mut report = Report { flows: vec![recorded(1, Outcome::Delivered, None)], ..Report::default() };
+    assert_eq!(grade(log, &mut report).not_tested, ["pod/n/web 10.0.1.9:444, to which no traffic was seen"]);
+}
