@@ -37,11 +37,13 @@ pub fn run(dist: &Path, tarball: &Path, rpm: &Path) -> Result<()> {
     verify("cargo install --git", "bin/podpath", |root| {
         let repository = root.join("podpath.git");
         commit_checkout(&repository)?;
+        // The build folder is shared for the dependencies' sake. Cargo would take our own crates from it too.
+        let own = ["podpath", "podpath-common", "podpath-lab"].map(|name| format!("--package={name}"));
+        build::cargo().args(["clean", "--quiet", "--profile=dev"]).args(own).run()?;
         build::cargo()
             .args(["install", "--locked", "--git", &format!("file://{}", repository.display()), "podpath"])
             .arg("--root")
             .arg(root)
-            // Only the registry's crates are taken from there: those from git are other packages to cargo.
             .args(["--debug", "--target-dir"])
             .arg(build::target())
             .current_dir(root)
