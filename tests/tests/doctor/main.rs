@@ -90,6 +90,16 @@ fn a_cluster_of_one_node_has_no_finding() -> Result<()> {
 }
 
 #[test]
+fn the_json_keeps_to_the_published_schema() -> Result<()> {
+    let lab = Pair::up()?.lab;
+    lab.at("b")?.run("sysctl net.ipv4.ip_forward=0\niptables-legacy -A INPUT -p udp -j DROP")?;
+    let blind = Checkup::amid(&Surroundings::host().unprivileged(), &lab, "a")?;
+    let faulty = Checkup::of(&lab, "b")?;
+    assert_eq!(list(&faulty.json["findings"]).len(), 2, "{:#}", faulty.json);
+    podpath_tests::hold_to_schema("doctor", &[blind.json, faulty.json])
+}
+
+#[test]
 fn the_text_gives_the_fault_first_and_fits_80_columns() -> Result<()> {
     let pair = Pair::up()?;
     pair.lab.at("b")?.run("sysctl net.ipv4.ip_forward=0")?;

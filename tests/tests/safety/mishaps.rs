@@ -113,7 +113,9 @@ fn the_rules_change_midway() -> Result<()> {
         }
         for (name, sport) in &dropped {
             let verdict = verdict(&report, *sport)?;
-            assert!(verdict["rule"]["text"].to_string().contains(name), "{name}: {verdict:#}");
+            // Where the rule also counted other packets, the deleted one cannot be ruled out, and comes second.
+            let likeliest = verdict.get("rule").unwrap_or(&verdict["candidates"][0]);
+            assert!(likeliest["text"].to_string().contains(name), "{name}: {verdict:#}");
         }
     }
     Ok(())
