@@ -10,6 +10,7 @@ mod event;
 mod filter;
 mod headers;
 mod settings;
+mod sieve;
 mod tuple;
 
 pub use budget::{BURST, REFILL_MS, Rate};
@@ -17,4 +18,5 @@ pub use event::{Kind, Lost, MAX_HEADERS, RawEvent, SiteName, Verdict};
 pub use filter::{Column, Tables};
 pub use headers::{Class, Walk, Window};
 pub use settings::{ABSENT, Access, Layout, Settings};
+pub use sieve::{Role, Sieve};
 pub use tuple::{Tuple, mix, proto};

@@ -1,5 +1,6 @@
 //! The buckets that keep bulk flows and floods from filling the ring.
 
+use aya_ebpf::helpers::generated::bpf_ktime_get_ns;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::LruHashMap;
 use podpath_common::Rate;
@@ -15,6 +16,20 @@ struct Bucket {
 /// A bucket that is pushed out starts full again, which only records more.
 #[map]
 static BUCKETS: LruHashMap<u64, Bucket> = LruHashMap::with_max_entries(32 << 10, 0);
+
+/// Whether a point's bucket exists and is empty. If so, the packet is counted as skipped.
+#[inline(always)]
+pub fn refuses(key: u64) -> bool {
+    let Some(bucket) = BUCKETS.get_ptr_mut(key) else { return false };
+    // SAFETY: a map's value stays readable while the probe runs, and the helper has no arguments.
+    unsafe {
+        let is_empty = Rate::POINT.take((*bucket).full_at, bpf_ktime_get_ns()).is_none();
+        if is_empty {
+            add(&raw mut (*bucket).skipped, 1);
+        }
+        is_empty
+    }
+}
 
 /// If the bucket has a token: how many packets it has refused since it last had one.
 #[inline(always)]

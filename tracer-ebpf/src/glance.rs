@@ -1,16 +1,13 @@
-//! The hot path: every packet on the machine comes through here. It rules out plain and tunnelled packets
-//! in a few loads, and leaves whatever is odd to the full walk in `record`.
+//! The exact filter, for drops, hooks, IPv6 and whatever passes `sift`. It rules out plain and tunnelled packets
+//! without copying them, and leaves whatever is odd to the full walk in `record`.
 
-use podpath_common::{Access, Kind, Tuple, proto};
+use podpath_common::{Kind, Tuple, proto};
 
 use crate::followed;
-use crate::kernel::{filter, load, peek, settings};
-use crate::skb::{ETH_IPV4, ETH_IPV6, Skb, Span};
+use crate::kernel::{filter, peek};
+use crate::skb::{ETH_IPV4, ETH_IPV6, IPV4, PLAIN_IPV4, Skb, Span, UDP, VXLAN_AND_ETHERNET, high};
 
-const IPV4: usize = 20;
 const IPV6: usize = 40;
-const UDP: usize = 8;
-const VXLAN_AND_ETHERNET: usize = 8 + 14;
 
 enum Glance {
     Unrelated,
@@ -32,13 +29,11 @@ pub fn may_match(skb: Skb, kind: Kind) -> bool {
 /// A function of its own, so that its stack is free again for `record`: a chain of calls gets 512 bytes.
 #[inline(never)]
 fn headers_may_match(start: usize, linear: isize) -> bool {
-    match glance(Span { start, linear }) {
+    let span = Span { start, linear };
+    match glance(span) {
         Glance::Unrelated => false,
         Glance::Unsure => true,
-        Glance::Tunnel(offset) => {
-            let inner = Span { start: start + offset, linear: linear - offset as isize };
-            !matches!(glance(inner), Glance::Unrelated)
-        }
+        Glance::Tunnel(offset) => !matches!(glance(span.after(offset)), Glance::Unrelated),
     }
 }
 
@@ -48,15 +43,14 @@ fn glance(span: Span) -> Glance {
     if span.linear < (IPV4 + UDP) as isize {
         return Glance::Unsure;
     }
-    let [a, b, c] = words(span.start);
+    let [a, b, c] = span.words(0);
     let (length, protocol, src, dst, pair, transport);
-    // Version 4, no options, and no fragment offset.
-    if a & 0xff1f_0000_0000_00ff == 0x45 {
+    if a & PLAIN_IPV4 == 0x45 {
         (length, protocol, transport) = (IPV4, (b >> 8) as u8, high(c));
         (src, dst) = (filter.by_v4(high(b)), filter.by_v4(c as u32));
         pair = high(b) ^ c as u32;
     } else if a & 0xf0 == 0x60 && span.linear >= (IPV6 + UDP) as isize {
-        let [d, e, f] = words(span.start + 24);
+        let [d, e, f] = span.words(24);
         (length, protocol, transport) = (IPV6, (a >> 48) as u8, f as u32);
         src = filter.by_v6([b as u32, high(b), c as u32, high(c)]);
         dst = filter.by_v6([d as u32, high(d), e as u32, high(e)]);
@@ -83,24 +77,9 @@ fn glance(span: Span) -> Glance {
     }
 }
 
-/// The next 24 bytes of a packet, on a little-endian machine.
-#[inline(always)]
-fn words(address: usize) -> [u64; 3] {
-    if settings().access == Access::Packet {
-        [0, 8, 16].map(|offset| load::<usize>(address + offset) as u64)
-    } else {
-        peek(address)
-    }
-}
-
-#[inline(always)]
-fn high(word: u64) -> u32 {
-    (word >> 32) as u32
-}
-
 /// The NAT bits of the entry's status would be quicker to read, but IPVS sets none.
 #[inline(always)]
-fn entry_matches(skb: Skb, kind: Kind) -> bool {
+pub fn entry_matches(skb: Skb, kind: Kind) -> bool {
     let conntrack = skb.conntrack();
     let Some(entry) = conntrack.entry() else { return false };
     let (own, other) = conntrack.tuple_offsets();

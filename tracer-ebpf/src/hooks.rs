@@ -107,7 +107,7 @@ fn sight(kind: Kind, skb: Skb, state: usize) {
     if matches!(peek_field::<u8>(state, layout.hook_family).into(), Tuple::IPV4 | Tuple::IPV6) {
         let hook = peek_field::<u8>(state, layout.hook_number).into();
         let netns = netns_of(peek_field(state, layout.hook_net));
-        record(skb, &Sighting { hook, netns, call: call_key(state), ..Sighting::of(kind) });
+        record(skb, &Sighting { hook, netns, key: call_key(state), ..Sighting::of(kind) });
     }
 }
 

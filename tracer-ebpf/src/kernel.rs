@@ -4,13 +4,16 @@ use core::arch::asm;
 use core::mem::MaybeUninit;
 
 use aya_ebpf::helpers::generated::bpf_probe_read_kernel;
-use podpath_common::{ABSENT, Access, Layout, Settings, Tables};
+use podpath_common::{ABSENT, Access, Layout, Settings, Sieve, Tables};
 
 #[unsafe(no_mangle)]
 static SETTINGS: Settings = Settings::UNSET;
 
 #[unsafe(no_mangle)]
 static FILTER: Tables = Tables::EMPTY;
+
+#[unsafe(no_mangle)]
+static SIEVE: Sieve = Sieve::EMPTY;
 
 #[inline(always)]
 pub fn settings() -> &'static Settings {
@@ -25,6 +28,11 @@ pub fn layout() -> &'static Layout {
 #[inline(always)]
 pub fn filter() -> &'static Tables {
     rewritten(&FILTER)
+}
+
+#[inline(always)]
+pub fn sieve() -> &'static Sieve {
+    rewritten(&SIEVE)
 }
 
 /// Keeps the compiler from using the value that a static has in the source.

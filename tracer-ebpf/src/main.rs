@@ -13,6 +13,7 @@ mod hooks;
 mod kernel;
 mod record;
 mod ring;
+mod sift;
 mod skb;
 
 use aya_ebpf::macros::btf_tracepoint;
@@ -26,20 +27,14 @@ use crate::skb::Skb;
 /// Without this probe, nothing is seen to arrive. Every kernel with BTF has the tracepoint.
 #[btf_tracepoint(function = "netif_receive_skb")]
 fn podpath_receive(context: BtfTracePointContext) -> i32 {
-    let skb = Skb::new(context.arg(0));
-    if glance::may_match(skb, Kind::Receive) {
-        record(skb, &Sighting::of(Kind::Receive));
-    }
+    sift::sight(Skb::new(context.arg(0)), Kind::Receive);
     0
 }
 
 /// Without this probe, nothing is seen to leave. Every kernel with BTF has the tracepoint.
 #[btf_tracepoint(function = "net_dev_queue")]
 fn podpath_send(context: BtfTracePointContext) -> i32 {
-    let skb = Skb::new(context.arg(0));
-    if glance::may_match(skb, Kind::Transmit) {
-        record(skb, &Sighting::of(Kind::Transmit));
-    }
+    sift::sight(Skb::new(context.arg(0)), Kind::Transmit);
     0
 }
 

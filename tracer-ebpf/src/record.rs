@@ -39,14 +39,14 @@ pub struct Sighting {
     pub hook: u16,
     /// A hook's namespace.
     pub netns: u32,
-    /// Stands for one call of a hook.
-    pub call: u64,
+    /// Stands for one call of a hook. Otherwise it is the key of the packet's bucket, if `sift` knows that, or 0.
+    pub key: u64,
 }
 
 impl Sighting {
     #[inline(always)]
     pub fn of(kind: Kind) -> Self {
-        Self { kind, reason: 0, location: 0, hook: 0, netns: 0, call: 0 }
+        Self { kind, reason: 0, location: 0, hook: 0, netns: 0, key: 0 }
     }
 }
 
@@ -65,14 +65,14 @@ pub fn record(skb: Skb, sighting: &Sighting) {
     (event.netns, event.device) = (netns, device);
     (event.kind, event.hook, event.verdict) = (sighting.kind as u32, sighting.hook, 0);
     (event.location, event.reason) = (sighting.location, sighting.reason);
-    if is_wanted(skb, sighting.kind, scratch) && is_within_budget(scratch) {
+    if is_wanted(skb, sighting.kind, scratch) && is_within_budget(sighting, scratch) {
         describe(skb, sighting.kind, scratch);
         if sighting.kind == Kind::Drop && settings().names_sites != 0 {
             ring::name_site(sighting.location);
         }
         ring::submit(&scratch.entry);
         if sighting.kind == Kind::HookEntry {
-            hooks::keep(sighting.call, &scratch.entry);
+            hooks::keep(sighting.key, &scratch.entry);
         }
     }
     // SAFETY: it is a reference.
@@ -187,11 +187,14 @@ fn follow_entry(skb: Skb, event: &mut RawEvent) -> bool {
 }
 
 #[inline(never)]
-fn is_within_budget(scratch: &mut Scratch) -> bool {
+fn is_within_budget(sighting: &Sighting, scratch: &mut Scratch) -> bool {
     let event = &mut scratch.entry.event;
     // SAFETY: the helper has no arguments.
     event.time = unsafe { bpf_ktime_get_ns() };
-    let key = mix(mix(ring::point(event), scratch.walk.key), scratch.walk.class as u64);
+    let key = match sighting.kind {
+        Kind::Receive | Kind::Transmit if sighting.key != 0 => sighting.key,
+        _ => mix(mix(ring::point(event), scratch.walk.key), scratch.walk.class as u64),
+    };
     budget::take(key, Rate::POINT, event.time).map(|skipped| event.skipped = skipped).is_some()
 }
 

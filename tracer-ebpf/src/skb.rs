@@ -1,14 +1,19 @@
 //! What the probes need to know of a socket buffer.
 
-use podpath_common::{ABSENT, Kind, Tuple};
+use podpath_common::{ABSENT, Access, Kind, Tuple};
 
-use crate::kernel::{field, layout, opaque, optional_field, peek, peek_field, settings};
+use crate::kernel::{field, layout, load, opaque, optional_field, peek, peek_field, settings};
 
 pub const ETH_IPV4: u16 = 0x0800_u16.to_be();
 pub const ETH_IPV6: u16 = 0x86dd_u16.to_be();
 const ETH_VLANS: [u16; 2] = [0x8100_u16.to_be(), 0x88a8_u16.to_be()];
 const ETHERNET: usize = 14;
 const VLAN_TAG: usize = 4;
+pub const IPV4: usize = 20;
+pub const UDP: usize = 8;
+pub const VXLAN_AND_ETHERNET: usize = 8 + ETHERNET;
+/// Leaves 0x45 of a header's first word if it is IPv4's, with no option and no fragment offset.
+pub const PLAIN_IPV4: u64 = 0xff1f_0000_0000_00ff;
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -20,6 +25,28 @@ pub struct Span {
     pub start: usize,
     /// Bytes from there to the end of the linear area. The rest is in pages, which a probe can't find.
     pub linear: isize,
+}
+
+impl Span {
+    #[inline(always)]
+    pub fn after(self, offset: usize) -> Self {
+        Self { start: self.start + offset, linear: self.linear - offset as isize }
+    }
+
+    /// The packet's bytes from this offset on, as a little-endian machine loads them.
+    #[inline(always)]
+    pub fn words<const N: usize>(self, offset: usize) -> [u64; N] {
+        if settings().access == Access::Packet {
+            core::array::from_fn(|index| load::<usize>(self.start + offset + 8 * index) as u64)
+        } else {
+            peek(self.start + offset)
+        }
+    }
+}
+
+#[inline(always)]
+pub fn high(word: u64) -> u32 {
+    (word >> 32) as u32
 }
 
 impl Skb {
@@ -78,7 +105,7 @@ impl Skb {
         for _ in 0..2 {
             if Self::is_tagged(protocol) && span.linear >= VLAN_TAG as isize {
                 protocol = peek(span.start + 2);
-                span = Span { start: span.start + VLAN_TAG, linear: span.linear - VLAN_TAG as isize };
+                span = span.after(VLAN_TAG);
             }
         }
         match protocol {
@@ -185,11 +212,17 @@ pub struct Conntrack(usize);
 
 impl Conntrack {
     const INFO: usize = 7;
+    const NEW: u8 = 2;
     const FIRST_REPLY_STATE: u8 = 3;
 
     #[inline(always)]
     pub fn info(self) -> u8 {
         (self.0 & Self::INFO) as u8
+    }
+
+    #[inline(always)]
+    pub fn is_new(self) -> bool {
+        self.info() == Self::NEW
     }
 
     #[inline(always)]

@@ -2,6 +2,7 @@
 
 mod clock;
 mod ending;
+mod heap;
 mod logger;
 mod output;
 pub mod probes;

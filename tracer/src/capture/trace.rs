@@ -14,7 +14,7 @@ use super::selectors::{Selectors, in_words};
 use super::sink::{Conclusion, Sink};
 use super::snapshot::Node;
 use super::survey::{Baseline, Survey};
-use super::{Clock, logger};
+use super::{Clock, heap, logger};
 use crate::recording::{Budget, End, Header, Record, Snapshot, Time};
 use crate::render::{self, Format};
 
@@ -93,6 +93,7 @@ impl Trace {
         header.limits.iter().chain(&gaps).map(String::as_str).chain(warning).for_each(render::warn);
         let (what, until) = (in_words(&header.filter), plan.until.in_words());
         render::error(format_args!("tracing {what} on {}, {until}", header.node));
+        heap::release_free_pages();
         Ok(Self { clock, probes, survey, sink })
     }
 
@@ -128,7 +129,11 @@ impl Trace {
 
     fn read(&mut self, until: Time) {
         while let Some(snapshot) = self.survey.next_taken() {
+            let is_large = snapshot.host_device.is_none() && snapshot.firewall.is_some();
             self.sink.push(Record::Snapshot(Arc::new(snapshot)));
+            if is_large {
+                heap::release_free_pages();
+            }
         }
         self.probes.drain(self.clock, until, |record| {
             if let Record::Event(event) = &record {

@@ -133,7 +133,9 @@ impl Node {
                 });
             }
         }
-        let own = self.snapshots.get(&self.netns).cloned().unwrap_or_default();
+        // The last full snapshot may be much older, and list pods that are long gone.
+        let (before, after) = self.split(self.netns, horizon);
+        let own: Vec<_> = before.last().into_iter().chain(after).cloned().collect();
         self.snapshots.retain(|_, all| {
             let veth = all.last().and_then(|snapshot| snapshot.host_device);
             veth.is_none_or(|veth| own.iter().any(|node| node.link(veth).is_some()))

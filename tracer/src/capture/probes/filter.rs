@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::ops::Range;
 
 use ipnet::IpNet;
-use podpath_common::{Column, Tables};
+use podpath_common::{Column, Role, Sieve, Tables};
 
 use crate::recording::{Filter, Proto, Target};
 
@@ -20,6 +20,7 @@ fn columns(tables: &mut Tables) -> impl Iterator<Item = &mut Column> {
 
 pub struct Compiled {
     pub tables: Box<Tables>,
+    pub sieve: Box<Sieve>,
     /// There were too many unlike selectors for a bit each, so the tables match more than the filter.
     pub is_widened: bool,
 }
@@ -50,7 +51,35 @@ pub fn compile(filter: &Filter) -> Compiled {
             *selectors = 0;
         }
     }
-    Compiled { tables, is_widened: lists.iter().any(|list| list.is_widened) }
+    Compiled { tables, sieve: sieve(filter), is_widened: lists.iter().any(|list| list.is_widened) }
+}
+
+/// It goes by `--to`, or else by `--from`, and by `--port`.
+fn sieve(filter: &Filter) -> Box<Sieve> {
+    let sources = filter.from.iter().map(|&net| Target { net: Some(net), ..Target::default() });
+    let mut targets = if filter.to.is_empty() { sources.collect() } else { filter.to.clone() };
+    if targets.is_empty() {
+        targets.push(Target::default());
+    }
+    let mut sieve = Box::new(Sieve::EMPTY);
+    for Target { net, port, .. } in targets {
+        let (first, last) = match net {
+            Some(IpNet::V4(net)) => (net.network().to_bits(), net.broadcast().to_bits()),
+            Some(IpNet::V6(_)) => continue,
+            None => (0, u32::MAX),
+        };
+        for (role, values) in [
+            (Role::FirstHalf, (first >> 16) as u16..=(last >> 16) as u16),
+            (Role::SecondHalf, first as u16..=last as u16),
+            (Role::Port, port.unwrap_or(0)..=port.unwrap_or(u16::MAX)),
+        ] {
+            values.for_each(|value| sieve.allow(role, port.is_some(), value));
+        }
+    }
+    let any_port = (0..=u16::MAX).take_while(|_| filter.ports.is_empty());
+    filter.ports.iter().copied().chain(any_port).for_each(|port| sieve.allow_at_either_end(port));
+    filter.vxlan_ports.iter().for_each(|&port| sieve.add_vxlan(port));
+    sieve
 }
 
 fn as_filtered(number: u8) -> Proto {
@@ -248,18 +277,25 @@ mod tests {
 
     /// A report relies on this: it takes a packet's absence for proof where the filter matches the packet.
     #[test]
-    fn the_tables_match_what_the_filter_does() {
-        let (mut draw, mut matched) = (Draw(StdRng::seed_from_u64(1)), 0);
+    fn the_tables_match_what_the_filter_does_and_the_sieve_passes_that() {
+        let (mut draw, mut matched, mut sifted) = (Draw(StdRng::seed_from_u64(1)), 0, 0);
         for _ in 0..200 {
             let filter = draw.filter();
-            let Compiled { tables, is_widened } = compile(&filter);
+            let Compiled { tables, sieve, is_widened } = compile(&filter);
             assert!(!is_widened);
             for tuple in (0..200).map(|_| draw.tuple()) {
                 assert_eq!(probes_match(&tables, tuple), filter.matches(tuple), "{tuple:?} by {filter:?}");
                 matched += usize::from(filter.matches(tuple));
+                if let (IpAddr::V4(src), IpAddr::V4(dst)) = (tuple.src, tuple.dst) {
+                    let [src, dst] = [src, dst].map(|address| u32::from_le_bytes(address.octets()));
+                    let passes = sieve.passes(src, dst, tuple.sport.to_be(), tuple.dport.to_be());
+                    assert!(passes || !filter.matches(tuple), "the sieve holds back {tuple:?} of {filter:?}");
+                    sifted += usize::from(!passes);
+                }
             }
         }
         assert!((4_000..36_000).contains(&matched), "{matched} of 40,000 is no test of both answers");
+        assert!(sifted > 4_000, "the sieve holds back only {sifted}");
     }
 
     #[test]

@@ -5,9 +5,10 @@ use anyhow::{Context, Result, anyhow};
 use aya::programs::{BtfTracePoint, FEntry, FExit, KProbe, Program};
 use aya::{Btf, Ebpf, EbpfLoader, VerifierLogLevel};
 use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
-use podpath_common::{ABSENT, Access, Layout, Settings, Tables};
+use podpath_common::{ABSENT, Access, Layout, Settings, Sieve, Tables};
 
 use super::btf::KernelTypes;
+use super::filter::Compiled;
 use super::refusal;
 use crate::recording::{Features, NetnsId};
 
@@ -19,7 +20,7 @@ const HOOK_CALLS: u32 = 2048;
 
 pub struct Plan<'a> {
     pub types: &'a KernelTypes,
-    pub tables: &'a Tables,
+    pub filter: &'a Compiled,
     pub netns: NetnsId,
     pub hooks: bool,
 }
@@ -35,15 +36,17 @@ pub struct Loaded {
 #[repr(transparent)]
 struct Plain<T>(T);
 
-// SAFETY: both are `repr(C)`, without padding, and only ever turned into bytes.
+// SAFETY: all are `repr(C)`, without padding, and only ever turned into bytes.
 unsafe impl aya::Pod for Plain<Settings> {}
 // SAFETY: as above.
 unsafe impl aya::Pod for Plain<Tables> {}
+// SAFETY: as above.
+unsafe impl aya::Pod for Plain<Sieve> {}
 
 pub fn load(plan: &Plan<'_>) -> Result<Loaded> {
     // Before 5.11 maps count as locked memory. Where this fails, the load says whether it mattered.
     let _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
-    let tables = Box::new(Plain(*plan.tables));
+    let (tables, sieve) = (Box::new(Plain(*plan.filter.tables)), Box::new(Plain(*plan.filter.sieve)));
     let settings =
         [Access::Packet, Access::Fields, Access::Helper].map(|access| Plain(settings(plan, access)));
     let [packet, fields, helper] = &settings;
@@ -58,6 +61,7 @@ pub fn load(plan: &Plan<'_>) -> Result<Loaded> {
             VerifierLogLevel::DISABLE
         })
         .override_global("FILTER", &*tables, true)
+        .override_global("SIEVE", &*sieve, true)
         .override_global(aya_log::LEVEL, &log_level, true)
         .map_max_entries("EVENTS", RING_BYTES)
         .map_max_entries("HOOK_CALLS", hook_calls)

@@ -21,7 +21,7 @@ use tokio::io::unix::AsyncFd;
 use self::btf::KernelTypes;
 pub use self::refusal::kernel_release;
 use self::sites::Sites;
-use super::Clock;
+use super::{Clock, heap};
 use crate::recording::{Features, Filter, Loss, LossKind, NetnsId, Record, Time};
 
 /// A kernel that looks able to run the probes.
@@ -88,7 +88,7 @@ impl Probes {
     pub fn attach(kernel: Kernel, filter: &Filter, netns: NetnsId, hooks: bool) -> Result<(Self, Scope)> {
         let Kernel(types) = kernel;
         let compiled = filter::compile(filter);
-        let plan = load::Plan { types: &types, tables: &compiled.tables, netns, hooks };
+        let plan = load::Plan { types: &types, filter: &compiled, netns, hooks };
         let load::Loaded { mut ebpf, features, mut limits } =
             load::load(&plan).map_err(|error| refusal::not_loaded(&error))?;
         if compiled.is_widened {
@@ -96,6 +96,8 @@ impl Probes {
                 "The selectors are too many to tell apart, so some other flows may be recorded too.".into(),
             );
         }
+        // Before the ring is mapped, so that the two are never resident together.
+        heap::release_free_pages();
         let scope = Scope { map: take(&mut ebpf, "PODS")?, members: BTreeSet::new() };
         let probes = Self {
             ring: take(&mut ebpf, "EVENTS")?,
