@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use podpath_lab::{Netns, patience};
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockRef, Socket, Type};
 
 const MESSAGE: [u8; 64] = [b'x'; 64];
 
@@ -45,17 +45,21 @@ pub struct ShortCalls {
 
 impl ShortCalls {
     pub fn new(server: &Netns, to: SocketAddr) -> Result<Self> {
-        Ok(Self { listener: server.enter(|| Ok(TcpListener::bind(to)?))?, to })
+        let listener = server.enter(|| Ok(TcpListener::bind(to)?))?;
+        SockRef::from(&listener).set_tcp_quickack(false)?;
+        Ok(Self { listener, to })
     }
 
-    /// A handshake, a request, its answer, and a close by both ends. Port 0 leaves the choice to the kernel.
+    /// A handshake, a request, its answer, and a close by both ends, with each ACK riding on data where it can.
+    /// Port 0 leaves the choice to the kernel.
     pub fn call(&self, source_port: u16) -> Result<()> {
         let socket = bound(source_port)?;
+        socket.set_tcp_quickack(false)?;
         let connected = socket.connect_timeout(&self.to.into(), patience());
         connected.with_context(|| format!("cannot connect to {}", self.to))?;
-        let (mut client, (mut server, _)) = (TcpStream::from(socket), self.listener.accept()?);
-        let mut buffer = MESSAGE;
+        let (mut client, mut buffer) = (TcpStream::from(socket), MESSAGE);
         client.write_all(&MESSAGE)?;
+        let (mut server, _) = self.listener.accept()?;
         server.read_exact(&mut buffer)?;
         server.write_all(&MESSAGE)?;
         client.read_exact(&mut buffer)?;

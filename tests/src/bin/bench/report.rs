@@ -18,7 +18,7 @@ const EVENTS: usize = 1_000_000;
 /// Of 100 nodes' traces, this many run at once.
 const GROUP: u8 = 5;
 const GROUPS: u8 = 20;
-const RATE: u32 = 1000;
+const RATE: u32 = 2000;
 /// One connection in this many meets a firewall rule.
 const DROPPED_ONE_IN: u32 = 50;
 const RUNS: usize = 5;
