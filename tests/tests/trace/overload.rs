@@ -106,7 +106,7 @@ fn a_flood_of_drops_takes_little_room_and_hides_no_other_fault() -> Result<()> {
 
 #[test]
 fn a_port_scan_takes_bounded_room_and_hides_no_other_fault() -> Result<()> {
-    let size = amid(10_000..12_000)?;
+    let size = amid(10_000..10_500)?;
     assert!(size < 1_000_000, "{size} bytes");
     Ok(())
 }

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use podpath_lab::wiring::veth_name;
-use podpath_lab::{Client, Pod, Seen};
+use podpath_lab::{Client, Pod, Seen, Serve};
 use podpath_tests::load::{ShortCalls, paced};
 use podpath_tests::pair::{CLOSED, OPEN, Pair, list, records, verdict};
 
@@ -53,6 +53,26 @@ fn failures_only_records_and_lists_no_delivered_flow() -> Result<()> {
     }
     let is_other = |record: &Value| record["record"] == "event" && record["packet"]["tuple"]["sport"] != port;
     assert!(!records(file(&pair))?.iter().any(is_other));
+    Ok(())
+}
+
+#[test]
+fn failures_only_keeps_a_query_that_gets_no_answer_but_no_datagram_that_needs_none() -> Result<()> {
+    let pair = Pair::up()?;
+    let (lab, client) = (&pair.lab, pair.lab.ip("client")?);
+    let _servers = (
+        lab.serve("web", Serve::Dns, 53)?,
+        lab.serve("client", Serve::Sink, 53)?,
+        lab.serve("client", Serve::Sink, 514)?,
+    );
+    let trace = trace_b(&pair, &["--failures-only", "-o", "json"])?;
+    Client::dns((lab.ip("web")?, 53)).run(lab.at("client")?)?;
+    Client::one_way((client, 514)).run(lab.at("web")?)?;
+    let unanswered = Client::dns((client, 53)).awaiting(Seen::Timeout).run(lab.at("web")?)?.from.port();
+    for report in [trace.stop()?.json()?, report(&[file(&pair)])?] {
+        assert_eq!(outcomes(&report), ["unknown"], "{report:#}");
+        flow(&report, unanswered)?;
+    }
     Ok(())
 }
 

@@ -128,8 +128,11 @@ impl Sink {
     }
 
     fn pass_on_settled(&mut self) {
-        for Settled { report, events } in self.live.take_settled() {
+        for Settled { report, events, is_routine } in self.live.take_settled() {
             events.into_iter().for_each(|event| self.record(Record::Event(event)));
+            if self.failures_only && is_routine {
+                continue;
+            }
             let outcome = report.verdict.outcome;
             self.has_fault |= outcome.is_failure();
             if report.is_final {

@@ -39,7 +39,7 @@ pub struct Args {
     #[arg(long)]
     force: bool,
 
-    /// Keep only the flows that were not seen to be delivered
+    /// Keep only the flows that failed here, or left and got no answer
     #[arg(long)]
     failures_only: bool,
 

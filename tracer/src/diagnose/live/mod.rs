@@ -10,9 +10,9 @@ use foldhash::HashMap;
 use self::wishes::Wishes;
 use super::scene::{Rulesets, Scene};
 use super::{Cause, FlowReport, Outcome, Report, describe};
-use crate::path::{Clocks, Flow, Leg, LegId, Node, NodeId, Tracker};
+use crate::path::{Clocks, Direction, Flow, Leg, LegId, Node, NodeId, Tracker};
 use crate::policy::Objects;
-use crate::recording::{Event, Header, NetnsId, Proto, Record, Time};
+use crate::recording::{Event, Header, NetnsId, Proto, Record, Time, Tuple};
 
 const SWEEP_EVERY: Duration = Duration::from_millis(100);
 const SWEEP_AFTER_LEGS: usize = 2048;
@@ -26,6 +26,7 @@ const MUTE: Duration = Duration::from_secs(5);
 const DATAGRAMS_OVER: Duration = Duration::from_secs(31);
 /// TCP retransmits at least every two minutes.
 const RETRIES_OVER: Duration = Duration::from_secs(130);
+const DNS_PORT: u16 = 53;
 const MOST_BYTES: usize = 16 << 20;
 /// Roughly the memory that a flow's report takes.
 const REPORT_BYTES: usize = 4 << 10;
@@ -40,6 +41,8 @@ pub struct Settled {
     pub report: FlowReport,
     /// With `keep_events`, and once the flow has failed or is in doubt: its events that were not handed over yet.
     pub events: Vec<Event>,
+    /// Its verdict is `unknown` only as a healthy flow's is, whose last packet leaves for a node that is not recorded.
+    pub is_routine: bool,
 }
 
 struct Watch {
@@ -256,16 +259,18 @@ impl Live {
         {
             return;
         }
-        let events = if self.keep_events { watch.hand_over(leg) } else { Vec::new() };
+        let is_routine = is_routine(report);
+        let events = if self.keep_events && !is_routine { watch.hand_over(leg) } else { Vec::new() };
         let mut namespaces: Vec<NetnsId> = leg.events().map(|event| event.netns).collect();
         namespaces.dedup();
-        // One-way datagrams to an unrecorded node are in doubt all day.
-        if let Some(&tuple) =
-            report.tuples.first().filter(|it| outcome.is_failure() || it.proto == Proto::TCP)
-        {
+        if let Some(&tuple) = report.tuples.first().filter(|_| !is_routine) {
             namespaces.into_iter().for_each(|netns| self.wishes.note(netns, None, tuple, now));
         }
-        self.settled.push(Settled { report: FlowReport { is_final: false, ..report.clone() }, events });
+        self.settled.push(Settled {
+            report: FlowReport { is_final: false, ..report.clone() },
+            events,
+            is_routine,
+        });
     }
 
     fn retire(&mut self, id: LegId) {
@@ -276,10 +281,21 @@ impl Live {
         let sealed = watch.sealed.take().map(|report| *report);
         let Some(report) = sealed.or_else(|| self.judge(&leg)) else { return };
         // A flow that recovers must not stay in the recording as a failed one.
-        let wanted = report.verdict.outcome != Outcome::Delivered || watch.handed.is_some();
+        let is_routine = is_routine(&report);
+        let wanted = report.verdict.outcome != Outcome::Delivered && !is_routine || watch.handed.is_some();
         let events = if self.keep_events && wanted { watch.hand_over(&leg) } else { Vec::new() };
-        self.settled.push(Settled { report, events });
+        self.settled.push(Settled { report, events, is_routine });
     }
+}
+
+/// Only TCP, a DNS query and a ping are sure to expect an answer.
+fn is_routine(flow: &FlowReport) -> bool {
+    let verdict = &flow.verdict;
+    let is_question = |tuple: &Tuple| tuple.proto.is_icmp() || tuple.dport == DNS_PORT;
+    let awaits_answer = flow.tuples.iter().any(|tuple| {
+        tuple.proto == Proto::TCP || is_question(tuple) && verdict.direction != Some(Direction::Reply)
+    });
+    verdict.outcome == Outcome::Unknown && verdict.cause.is_none() && !awaits_answer
 }
 
 impl Watch {
