@@ -4,6 +4,8 @@ use std::fmt::Write;
 
 use crate::dice::{DEVICES, Dice};
 
+type Draw<'a> = &'a mut dyn FnMut(&mut Dice) -> String;
+
 const HOOKS: [&str; 5] = ["prerouting", "input", "forward", "output", "postrouting"];
 /// Among them those of iptables' tables, and some between.
 const PRIORITIES: [i32; 10] = [-310, -300, -190, -150, -110, -10, 0, 10, 90, 110];
@@ -224,7 +226,7 @@ impl Table<'_> {
     }
 
     /// A key, and a named or an anonymous set for it. With a type and values for the data, it is a map.
-    fn set(&mut self, data: Option<(&str, &mut dyn FnMut(&mut Dice) -> String)>) -> (String, String) {
+    fn set(&mut self, data: Option<(&str, Draw<'_>)>) -> (String, String) {
         let keys = self.keys();
         let selector = keys.iter().map(|(selector, _)| selector.as_str()).collect::<Vec<_>>().join(" . ");
         let element =

@@ -73,7 +73,9 @@ impl Tracker {
         let (id, tuple_is_forward) = match self.find(event, packet, tuple, entry) {
             Some(found) => found,
             // A rule in OUTPUT sends its refusal before the packet is freed, and there was no earlier event.
-            None if packet.error().is_some() && entry.is_none() => return None,
+            None if entry.is_none() && packet.error().is_some_and(|error| error.from != error.to) => {
+                return None;
+            }
             None if !packet.is_syn() && self.was_retired(tuple, event.netns) => return None,
             None => (self.open(event, packet), true),
         };

@@ -125,6 +125,11 @@ fn backends() -> Vec<Scenario> {
         .core(),
         native.also("ipv6").over_ipv6(),
         native,
+        Scenario::new("rejected-in-client-pod", "the pod has no conntrack, and refuses its own datagram")
+            .over_udp()
+            .over_ipv6()
+            .run(CLIENT, format!("<iptables> -A OUTPUT {TO_WEB} -j REJECT"))
+            .flow(from(CLIENT).refused("firewall", A).seeing(Seen::Denied)),
         rule_in_pod().also("legacy").backend(Backend::Legacy),
         Scenario::new("nftables-in-pod", "a chain's policy in the server's pod drops the reply")
             .run(WEB, in_pod)

@@ -12,6 +12,7 @@ const ANY: &[Wiring] = &[Wiring::CALICO, Wiring::CANAL, Wiring::DIRECT, Wiring::
 const WITH_POLICY: &[Wiring] = &[Wiring::CALICO, Wiring::CANAL, Wiring::DIRECT];
 const WITH_VXLAN: &[Wiring] = &[Wiring::CALICO, Wiring::CANAL, Wiring::FLANNEL];
 
+type Vary = fn(Scenario) -> Scenario;
 type Fault = (fn() -> Scenario, &'static [Wiring]);
 
 const FAULTS: [Fault; 14] = [
@@ -74,7 +75,7 @@ pub(super) fn draw(seed: u64) -> Scenario {
     (cluster.node_range, cluster.pod_range, cluster.service_range) = (range(0), range(1), range(2));
 
     let mut about = scenario.name.clone();
-    let variants: [(&str, fn(Scenario) -> Scenario); 3] = [
+    let variants: [(&str, Vary); 3] = [
         (", over UDP", Scenario::over_udp),
         (", over IPv6", Scenario::over_ipv6),
         (", behind a Service", Scenario::behind_service),

@@ -29,7 +29,8 @@ pub fn find(case: &Case<'_>) -> Option<Finding> {
     let at_socket = case.dropped_by(&[], &receivers).is_some()
         || (case.site.is_none() && case.trail.fate == Fate::Arrived);
     // A packet that is answered with a reset or an ICMP error had a good checksum.
-    if !named && !(at_socket && rise > 0 && case.refusal.is_none() && !case.is_in_transit()) {
+    let counted = at_socket && rise > 0 && case.refusal.is_none() && !case.is_in_transit();
+    if !named && !counted {
         return None;
     }
     let what = match entered.packet.tunnel {

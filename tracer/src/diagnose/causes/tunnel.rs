@@ -12,6 +12,9 @@ use crate::recording::{EventKind, IfIndex, Link, Routed, Snapshot, Tunnel};
 
 const DEFAULT_MAC: &str = "00:00:00:00:00:00";
 
+/// Reads the VNI or the port.
+type Setting = fn(&Tunnel) -> Option<u32>;
+
 pub fn find(case: &Case<'_>) -> Option<Finding> {
     no_peer(case).or_else(|| wrong_peer(case)).or_else(|| far_end(case)).or_else(|| wrong_mac(case))
 }
@@ -206,26 +209,22 @@ fn far_end(case: &Case<'_>) -> Option<Finding> {
     let on_port: Vec<_> =
         theirs.iter().filter(|(_, tunnel)| sent.vni.is_none() || tunnel.port == Some(port)).collect();
     let matching = on_port.iter().find(|(_, tunnel)| sent.vni.is_none() || tunnel.vni == sent.vni);
-    let (what, setting): (String, Option<fn(&Tunnel) -> Option<u32>>) =
-        match (matching, on_port.first(), theirs.first()) {
-            (Some((link, _)), ..) if link.up => return None,
-            (Some((link, _)), ..) => (format!("{name}'s tunnel device {} is down", link.name), None),
-            (None, Some((link, tunnel)), _) => (
-                format!(
-                    "{sender} sends VNI {}, and {name}'s {} has VNI {}",
-                    sent.vni?, link.name, tunnel.vni?
-                ),
-                Some(|tunnel| tunnel.vni.map(|vni| vni.0)),
+    let (what, setting): (String, Option<Setting>) = match (matching, on_port.first(), theirs.first()) {
+        (Some((link, _)), ..) if link.up => return None,
+        (Some((link, _)), ..) => (format!("{name}'s tunnel device {} is down", link.name), None),
+        (None, Some((link, tunnel)), _) => (
+            format!("{sender} sends VNI {}, and {name}'s {} has VNI {}", sent.vni?, link.name, tunnel.vni?),
+            Some(|tunnel| tunnel.vni.map(|vni| vni.0)),
+        ),
+        (None, None, Some((link, tunnel))) => (
+            format!(
+                "{sender} sends VXLAN to UDP port {port}, and {name}'s {} listens on {}",
+                link.name, tunnel.port?
             ),
-            (None, None, Some((link, tunnel))) => (
-                format!(
-                    "{sender} sends VXLAN to UDP port {port}, and {name}'s {} listens on {}",
-                    link.name, tunnel.port?
-                ),
-                Some(|tunnel| tunnel.port.map(u32::from)),
-            ),
-            (None, None, None) => (format!("{name} has no {} device", kind.to_uppercase()), None),
-        };
+            Some(|tunnel| tunnel.port.map(u32::from)),
+        ),
+        (None, None, None) => (format!("{name} has no {} device", kind.to_uppercase()), None),
+    };
     let finding = Finding::new(Cause::Tunnel, evidence, what).dropped();
     let Some(setting) = setting else {
         return Some(finding.advising(format!(

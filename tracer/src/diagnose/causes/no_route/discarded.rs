@@ -61,9 +61,7 @@ pub fn discarded(case: &Case<'_>) -> Option<Finding> {
                             ["ip", "route", "replace", &IpNet::from(dst).to_string(), "dev", &veth.name],
                         )
                 }
-                _ if own_block && case.node.place(dst, here.time) != Some(Place::Pod)
-                    || own_block && !usable =>
-                {
+                _ if own_block && (!usable || case.node.place(dst, here.time) != Some(Place::Pod)) => {
                     finding(format!("no pod there has a route for {dst}, so {discards} takes its traffic"))
                         .because(format!(
                             "{} is this node's pod range. The pod is gone, or its device is down.",

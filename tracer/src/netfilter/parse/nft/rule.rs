@@ -103,8 +103,8 @@ impl Reader<'_, '_> {
             "snat" => self.nat(Side::Source)?,
             "masquerade" => self.own_address(Side::Source)?,
             "redirect" => self.own_address(Side::Destination)?,
-            "queue" => self.to_the_end("a program outside the kernel gives the verdict"),
-            "tproxy" | "synproxy" => self.to_the_end("a proxy takes the packet"),
+            "queue" => self.opaque_to_the_end("a program outside the kernel gives the verdict"),
+            "tproxy" | "synproxy" => self.opaque_to_the_end("a proxy takes the packet"),
             "xt" => {
                 self.findings.hides_matches = true;
                 let (kind, name) = (self.tokens.take()?, unquoted(self.tokens.take()?));
@@ -124,7 +124,7 @@ impl Reader<'_, '_> {
         Some(())
     }
 
-    fn to_the_end(&mut self, what: &'static str) -> Op {
+    fn opaque_to_the_end(&mut self, what: &'static str) -> Op {
         self.tokens = Tokens::new("");
         Op::Opaque(what.into())
     }
