@@ -7,7 +7,12 @@ struct Logger;
 impl Log for Logger {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
         // The libraries warn of what a kernel lacks whether or not podpath needs it.
-        metadata.target().starts_with("podpath") || log::max_level() >= LevelFilter::Debug
+        match metadata.target() {
+            own if own.starts_with("podpath") => true,
+            // It tells of every call that it relocates.
+            parser if parser.starts_with("aya_obj") => log::max_level() == LevelFilter::Trace,
+            _ => log::max_level() >= LevelFilter::Debug,
+        }
     }
 
     fn log(&self, record: &Record<'_>) {

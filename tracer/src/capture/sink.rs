@@ -106,10 +106,9 @@ impl Sink {
             Err(error) => self.failure = Some(error),
         }
         let report = self.live.finish();
-        let worst = report.flows.iter().map(|flow| flow.verdict.outcome).chain(self.worst).min();
         let written = self.stream.map(|stream| stream.finish(report)).transpose();
         self.failure.map_or(Ok(()), Err)?;
-        Ok(Conclusion { worst, wrote_fix: written?.is_some_and(|written| written.fix) })
+        Ok(Conclusion { worst: self.worst, wrote_fix: written?.is_some_and(|written| written.fix) })
     }
 
     fn announce(&self, size: Option<u64>) {
@@ -128,7 +127,7 @@ impl Sink {
     }
 
     fn pass_on_settled(&mut self) {
-        for Settled { report, events, is_routine } in self.live.take_settled() {
+        while let Some(Settled { report, events, is_routine }) = self.live.next_settled() {
             events.into_iter().for_each(|event| self.record(Record::Event(event)));
             if self.failures_only && is_routine {
                 continue;

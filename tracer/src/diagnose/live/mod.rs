@@ -2,6 +2,7 @@
 
 mod wishes;
 
+use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -27,7 +28,9 @@ const DATAGRAMS_OVER: Duration = Duration::from_secs(31);
 /// TCP retransmits at least every two minutes.
 const RETRIES_OVER: Duration = Duration::from_secs(130);
 const DNS_PORT: u16 = 53;
-const MOST_BYTES: usize = 16 << 20;
+const MOST_BYTES: usize = 12 << 20;
+/// Idle flows beyond so many are retired, not sealed, when their snapshots are given up.
+const MOST_SEALED: usize = 1024;
 /// Roughly the memory that a flow's report takes.
 const REPORT_BYTES: usize = 4 << 10;
 /// Old snapshots are given up after so many new ones of the node, or after so long.
@@ -56,6 +59,15 @@ struct Watch {
     sealed: Option<Box<FlowReport>>,
 }
 
+/// Flows are judged only as their verdicts are taken, for a scan's reports would take many times its flows' memory.
+enum Job {
+    Look(LegId),
+    Seal(LegId),
+    Retire(LegId),
+    /// Gives up the snapshots before this time.
+    Forget(Time),
+}
+
 pub struct Live {
     node: [Node; 1],
     tracker: Tracker,
@@ -68,7 +80,7 @@ pub struct Live {
     swept: (Time, usize),
     /// When old snapshots were last given up, and how many of the node have come since.
     forgot: (Time, usize),
-    settled: Vec<Settled>,
+    jobs: VecDeque<Job>,
     wishes: Wishes,
 }
 
@@ -84,12 +96,13 @@ impl Live {
             keep_events,
             swept: (Time(0), 0),
             forgot: (Time(0), 0),
-            settled: Vec::new(),
+            jobs: VecDeque::new(),
             wishes: Wishes::default(),
         }
     }
 
     /// Time moves with the records, ticks included. [`Record::End`] settles every flow for good.
+    /// Take all that has settled before the next record.
     pub fn push(&mut self, record: &Record) {
         if let (Some((packet, discarded)), Record::Event(event)) = (self.node[0].push(record), record)
             && let Some(id) = self.tracker.push(event, &packet, discarded)
@@ -116,14 +129,29 @@ impl Live {
         }
         let (then, legs) = self.swept;
         if matches!(record, Record::End(_)) {
-            self.ids().into_iter().for_each(|id| self.retire(id));
+            self.jobs.extend(self.ids().into_iter().map(Job::Retire));
         } else if self.now().since(then) >= SWEEP_EVERY || self.watches.len() > legs + SWEEP_AFTER_LEGS {
             self.sweep();
         }
     }
 
-    pub fn take_settled(&mut self) -> Vec<Settled> {
-        std::mem::take(&mut self.settled)
+    pub fn next_settled(&mut self) -> Option<Settled> {
+        loop {
+            let settled = match self.jobs.pop_front()? {
+                Job::Look(id) => self.look(id),
+                Job::Seal(id) => self.seal(id),
+                Job::Retire(id) => self.retire(id),
+                Job::Forget(horizon) => {
+                    self.node[0].forget(horizon);
+                    self.rulesets = Rulesets::default();
+                    None
+                }
+            };
+            self.swept.1 = self.swept.1.min(self.watches.len());
+            if settled.is_some() {
+                return settled;
+            }
+        }
     }
 
     /// The namespaces whose full snapshot would help with a fault.
@@ -131,12 +159,9 @@ impl Live {
         self.wishes.take(self.now())
     }
 
-    /// The flows that were not taken as final yet.
-    pub fn finish(mut self) -> Report {
-        self.ids().into_iter().for_each(|id| self.retire(id));
-        let flows =
-            self.settled.into_iter().map(|settled| settled.report).filter(|report| report.is_final).collect();
-        Report { nodes: vec![describe::node(&self.node[0])], flows, warnings: Vec::new() }
+    /// All of the report but its flows.
+    pub fn finish(self) -> Report {
+        Report { nodes: vec![describe::node(&self.node[0])], ..Report::default() }
     }
 
     fn now(&self) -> Time {
@@ -173,12 +198,12 @@ impl Live {
             }
         }
         over.sort_unstable();
-        over.into_iter().for_each(|id| self.retire(id));
-        due.sort_unstable();
-        due.into_iter().for_each(|id| self.look(id));
+        self.jobs.extend(over.into_iter().map(Job::Retire));
         if bytes > MOST_BYTES {
             self.make_room(bytes - MOST_BYTES * 7 / 8);
         }
+        due.sort_unstable();
+        self.jobs.extend(due.into_iter().map(Job::Look));
         if self.forgot.1 > FORGET_AFTER_SNAPSHOTS || now.since(self.forgot.0) > FORGET_EVERY {
             self.forget();
         }
@@ -189,17 +214,23 @@ impl Live {
     /// gone since is still named.
     fn forget(&mut self) {
         let horizon = Time(self.now().0.saturating_sub(Time(0).plus(RIPE).0));
-        for id in self.ids() {
-            let is_open = self.watches.get(&id).is_some_and(|watch| watch.sealed.is_none());
-            let leg =
-                self.tracker.leg(id).filter(|leg| is_open && leg.last < horizon && leg.may_be_failing());
-            let Some(report) = leg.and_then(|leg| self.judge(leg)) else { continue };
-            self.tell(id, &report);
-            self.watches.entry(id).and_modify(|watch| watch.sealed = Some(Box::new(report)));
-        }
-        self.node[0].forget(horizon);
-        self.rulesets = Rulesets::default();
+        let is_ripe = |leg: &Leg| leg.last < horizon && leg.may_be_failing();
+        let ripe: Vec<LegId> =
+            self.ids().into_iter().filter(|&id| self.tracker.leg(id).is_some_and(is_ripe)).collect();
+        let (oldest, newest) = ripe.split_at(ripe.len().saturating_sub(MOST_SEALED));
+        self.jobs.extend(oldest.iter().copied().map(Job::Retire));
+        self.jobs.extend(newest.iter().copied().map(Job::Seal));
+        self.jobs.push_back(Job::Forget(horizon));
         self.forgot = (self.now(), 0);
+    }
+
+    fn seal(&mut self, id: LegId) -> Option<Settled> {
+        if self.watches.get(&id)?.sealed.is_some() {
+            return None;
+        }
+        let report = self.judge(self.tracker.leg(id)?)?;
+        self.watches.get_mut(&id)?.sealed = Some(Box::new(report.clone()));
+        self.tell(id, report)
     }
 
     /// Retires idle sound flows first, then those of a source that has very many, and of each sort the oldest.
@@ -221,7 +252,7 @@ impl Live {
                 break;
             }
             bytes = bytes.saturating_sub(size);
-            self.retire(id);
+            self.jobs.push_back(Job::Retire(id));
         }
     }
 
@@ -236,55 +267,43 @@ impl Live {
     }
 
     /// Judges a flow that goes on.
-    fn look(&mut self, id: LegId) {
-        let now = self.now();
-        if let Some(watch) = self.watches.get_mut(&id) {
-            watch.next_look = now.plus(watch.pause);
-            watch.pause = (watch.pause * 2).min(SLOWEST_LOOK);
-        }
-        if let Some(report) = self.tracker.leg(id).and_then(|leg| self.judge(leg)) {
-            self.tell(id, &report);
-        }
+    fn look(&mut self, id: LegId) -> Option<Settled> {
+        let (now, watch) = (self.now(), self.watches.get_mut(&id)?);
+        watch.next_look = now.plus(watch.pause);
+        watch.pause = (watch.pause * 2).min(SLOWEST_LOOK);
+        self.tell(id, self.judge(self.tracker.leg(id)?)?)
     }
 
     /// Tells of a flow that goes on, if it is failing in a new way.
-    fn tell(&mut self, id: LegId, report: &FlowReport) {
+    fn tell(&mut self, id: LegId, report: FlowReport) -> Option<Settled> {
         let now = self.now();
-        let (Some(leg), Some(watch)) = (self.tracker.leg(id), self.watches.get_mut(&id)) else { return };
+        let (leg, watch) = (self.tracker.leg(id)?, self.watches.get_mut(&id)?);
         let outcome = report.verdict.outcome;
         let verdict = Some((outcome, report.verdict.cause));
         if outcome == Outcome::Delivered
             || outcome == Outcome::Unanswered && now.since(leg.last) < MUTE
             || std::mem::replace(&mut watch.told, verdict) == verdict
         {
-            return;
+            return None;
         }
-        let is_routine = is_routine(report);
+        let is_routine = is_routine(&report);
         let events = if self.keep_events && !is_routine { watch.hand_over(leg) } else { Vec::new() };
         let mut namespaces: Vec<NetnsId> = leg.events().map(|event| event.netns).collect();
         namespaces.dedup();
         if let Some(&tuple) = report.tuples.first().filter(|_| !is_routine) {
             namespaces.into_iter().for_each(|netns| self.wishes.note(netns, None, tuple, now));
         }
-        self.settled.push(Settled {
-            report: FlowReport { is_final: false, ..report.clone() },
-            events,
-            is_routine,
-        });
+        Some(Settled { report: FlowReport { is_final: false, ..report }, events, is_routine })
     }
 
-    fn retire(&mut self, id: LegId) {
-        let (Some(leg), Some(mut watch)) = (self.tracker.retire(id, self.now()), self.watches.remove(&id))
-        else {
-            return;
-        };
-        let sealed = watch.sealed.take().map(|report| *report);
-        let Some(report) = sealed.or_else(|| self.judge(&leg)) else { return };
-        // A flow that recovers must not stay in the recording as a failed one.
+    fn retire(&mut self, id: LegId) -> Option<Settled> {
+        let (mut watch, leg) = (self.watches.remove(&id)?, self.tracker.retire(id, self.now())?);
+        let report = watch.sealed.take().map(|report| *report).or_else(|| self.judge(&leg))?;
         let is_routine = is_routine(&report);
+        // A flow that recovers must not stay in the recording as a failed one.
         let wanted = report.verdict.outcome != Outcome::Delivered && !is_routine || watch.handed.is_some();
         let events = if self.keep_events && wanted { watch.hand_over(&leg) } else { Vec::new() };
-        self.settled.push(Settled { report, events, is_routine });
+        Some(Settled { report, events, is_routine })
     }
 }
 
