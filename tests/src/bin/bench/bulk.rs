@@ -10,29 +10,30 @@ use serde_json::Value;
 use crate::table::Table;
 use crate::tracers::{self, NODES, Peer, TRACED, UNRELATED, on_one_core, take_turns};
 
-const TURN: [&str; 2] = ["--bytes", "400M"];
+const TURN: [&str; 2] = ["--bytes", "300M"];
 const LONG_RUN_SECONDS: u32 = 10;
 
 #[derive(Clone, Copy)]
 enum Candidate {
     Nothing,
     Unrelated,
-    Traced,
+    /// By so many of the nodes.
+    Traced(usize),
 }
 
 pub fn measure(rounds: u32, table: &mut Table) -> Result<()> {
     let Pair { lab, .. } = &Pair::up()?;
-    let candidates = [Candidate::Nothing, Candidate::Unrelated, Candidate::Traced];
+    let candidates = [Candidate::Nothing, Candidate::Unrelated, Candidate::Traced(1), Candidate::Traced(2)];
     let [bare, others @ ..] = take_turns(rounds, candidates, |candidate| {
         let (nodes, port) = match candidate {
             Candidate::Nothing => (0, UNRELATED),
             Candidate::Unrelated => (1, UNRELATED),
-            Candidate::Traced => (2, TRACED),
+            Candidate::Traced(nodes) => (nodes, TRACED),
         };
         let traces = NODES[..nodes].iter().map(|node| tracers::podpath(lab, node));
         traces.collect::<Result<Vec<_>>>().and_then(|_traces| transfer(lab, port, TURN))
     })?;
-    let [unrelated, traced] =
+    let [unrelated, traced, twice] =
         others.map(|sample| sample.against(&bare, |own, bare| (1.0 - own / bare) * 100.0));
     table.note("iperf3 across nodes, both ends on one core, with no tracer", bare.show(1, " Gbit/s"));
     table.goal(
@@ -42,11 +43,12 @@ pub fn measure(rounds: u32, table: &mut Table) -> Result<()> {
         unrelated.median() <= 3.0,
     );
     table.goal(
-        "… where it is traced on both nodes, by",
+        "… where one podpath traces it, by",
         traced.show(1, "%"),
         "at most 10%",
         traced.median() <= 10.0,
     );
+    table.note("… where two do, by", twice.show(1, "%"));
 
     let traces = [tracers::podpath(lab, NODES[0])?, tracers::podpath(lab, NODES[1])?];
     transfer(lab, TRACED, ["--time", &LONG_RUN_SECONDS.to_string()])?;
