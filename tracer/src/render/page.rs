@@ -115,10 +115,13 @@ impl<W: Write> Page<W> {
     pub fn command(&mut self, mut label: &str, command: &str) -> io::Result<()> {
         let (command, room) = (clean(command), self.terminal.width.saturating_sub(FIELD_INDENT));
         let mut line = String::new();
-        let mut words = shell_words(&command).peekable();
-        while let Some(word) = words.next() {
-            let continuation = if words.peek().is_some() { " \\".len() } else { 0 };
-            if !line.is_empty() && display_width(&line) + 1 + display_width(word) + continuation > room {
+        let words: Vec<&str> = shell_words(&command).collect();
+        for (index, &word) in words.iter().enumerate() {
+            // A further command that does not fit on this line begins the next.
+            let together = &words[index..if matches!(word, "|" | "&&") { words.len() } else { index + 1 }];
+            let continuation = if index + together.len() < words.len() { " \\".len() } else { 0 };
+            let width = display_width(&together.join(" ")) + continuation;
+            if !line.is_empty() && display_width(&line) + 1 + width > room {
                 let label = field_label(std::mem::take(&mut label));
                 self.line(&[(Tone::Strong, &label), (Tone::Command, &format!("{line} \\"))])?;
                 line = format!("  {word}");
@@ -203,6 +206,13 @@ mod tests {
         let text = written(Terminal::default(), |page| page.command("", &command));
         assert!(text.lines().count() > 1 && text.lines().all(|line| line.len() <= 80), "{text}");
         assert_eq!(shlex::split(&text.replace("\\\n", "")).unwrap(), shlex::split(&command).unwrap());
+    }
+
+    #[test]
+    fn a_pipeline_breaks_before_its_pipe() {
+        let command = format!("podpath report {} -o fix | kubectl apply -f -", "x".repeat(34));
+        let text = written(Terminal::default(), |page| page.command("", &command));
+        assert!(text.ends_with("-o fix \\\n          | kubectl apply -f -\n"), "{text}");
     }
 
     #[test]
