@@ -36,8 +36,8 @@ fn query(choice: usize, way: Way) -> Query<'static> {
     let tuple =
         Tuple { proto, src: src.parse().unwrap(), sport: 40112, dst: dst.parse().unwrap(), dport: 80 };
     Query {
-        input: (choice % 5 > 0).then_some("eth0"),
-        sport_known: choice % 7 > 0,
+        input: (!choice.is_multiple_of(5)).then_some("eth0"),
+        sport_known: !choice.is_multiple_of(7),
         tracking: if choice % 11 > 1 { Tracking::State(CtState::New) } else { Tracking::Unknown },
         ..Query::new(tuple, way)
     }
