@@ -56,6 +56,7 @@ struct Trace {
     probes: Probes,
     survey: Survey,
     sink: Sink,
+    ended: Option<Time>,
 }
 
 impl Trace {
@@ -94,7 +95,7 @@ impl Trace {
         let (what, until) = (in_words(&header.filter), plan.until.in_words());
         render::error(format_args!("tracing {what} on {}, {until}", header.node));
         heap::release_free_pages();
-        Ok(Self { clock, probes, survey, sink })
+        Ok(Self { clock, probes, survey, sink, ended: None })
     }
 
     /// Says what ended the trace.
@@ -137,6 +138,10 @@ impl Trace {
         }
         self.probes.drain(self.clock, until, |record| {
             if let Record::Event(event) = &record {
+                // The probes go one at a time, and what the last of them see would be a trail with holes.
+                if self.ended.is_some_and(|end| event.time > end) {
+                    return;
+                }
                 self.survey.notice(event.netns);
             }
             self.sink.push(record);
@@ -145,6 +150,7 @@ impl Trace {
 
     fn finish(mut self, why: &str) -> Result<Conclusion> {
         let time = self.clock.now();
+        self.ended = Some(time);
         self.probes.detach();
         self.read(Time(u64::MAX));
         let Self { survey, mut sink, probes, .. } = self;

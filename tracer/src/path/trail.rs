@@ -124,7 +124,7 @@ impl<'a> Trail<'a> {
 }
 
 /// Splits one leg's sightings of a packet into transmissions. Returns the last one, or the one before it if the
-/// last is only its beginning; and when each began.
+/// last is only a part of that, as when the trace's end cuts it; and when each began.
 fn last_attempt<'a>(steps: &[&'a Step]) -> (Vec<Hop<'a>>, Vec<Time>) {
     let mut attempts: Vec<Vec<&Step>> = Vec::new();
     for &step in steps {
@@ -142,9 +142,9 @@ fn last_attempt<'a>(steps: &[&'a Step]) -> (Vec<Hop<'a>>, Vec<Time>) {
     let begun = attempts.iter().map(|attempt| attempt[0].event.time).collect();
     let mut chosen = attempts.pop().unwrap_or_default();
     for earlier in attempts.into_iter().rev() {
-        let continues =
-            earlier.len() > chosen.len() && chosen.iter().zip(&earlier).all(|(a, b)| point(a) == point(b));
-        if continues {
+        let mut points = earlier.iter().map(|step| point(step));
+        let is_part = chosen.iter().all(|step| points.any(|passed| passed == point(step)));
+        if is_part && earlier.len() > chosen.len() {
             chosen = earlier;
         }
     }
