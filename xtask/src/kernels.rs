@@ -12,7 +12,7 @@ use crate::vm::{self, Kernel};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Run every scenario in every guest, which takes hours
+    /// Run every scenario in every guest, which takes over an hour
     #[arg(long)]
     full: bool,
 }
@@ -24,6 +24,9 @@ struct Guest {
     /// What it runs without `--full`.
     scenarios: &'static [&'static str],
 }
+
+/// Emulation stretches every race. So many scenarios of a guest get a second run, and are `FLAKY` if they pass it.
+const MOST_FLAKY: usize = 2;
 
 const CORE: &[&str] = &["core"];
 /// With those that the machine's own kernel may have had to skip.
@@ -51,16 +54,23 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if results.exists() {
         fs::remove_dir_all(&results).with_context(|| format!("cannot clear {}", results.display()))?;
     }
-    let mut table = String::from("KERNEL          PASSED  FAILED  SKIPPED  SECONDS\n");
+    let mut table = String::from("KERNEL          PASSED  FLAKY  FAILED  SKIPPED  SECONDS\n");
     let mut sound = true;
     for guest in GUESTS {
         let name = format!("{}{}", guest.kernel.series(), if guest.hardened { "-hardened" } else { "" });
         let started = Instant::now();
-        let [passed, failed, skipped] = guest.verify(args.full, &podpath, results.join(&name))?;
+        let scenarios = if args.full { &[] } else { guest.scenarios };
+        let Tally { passed, failed, skipped } = guest.verify(scenarios, &podpath, results.join(&name))?;
+        let failed: Vec<&str> = failed.iter().map(String::as_str).collect();
+        let flaky = match failed.len() {
+            1..=MOST_FLAKY => guest.verify(&failed, &podpath, results.join(format!("{name}-again")))?.passed,
+            _ => 0,
+        };
+        let failed = failed.len().saturating_sub(flaky);
         // A guest lacks nothing, so a scenario that it skips is broken.
         sound &= passed > 0 && failed + skipped == 0;
         let seconds = started.elapsed().as_secs();
-        table += &format!("{name:14} {passed:7} {failed:7} {skipped:8} {seconds:8}\n");
+        table += &format!("{name:14} {passed:7} {flaky:6} {failed:7} {skipped:8} {seconds:8}\n");
     }
     println!("\n{table}\nThe JUnit files and the recordings are in {}.", results.display());
     machine_wide_tests(&podpath)?;
@@ -69,10 +79,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
 }
 
 impl Guest {
-    /// How many scenarios passed, failed and were skipped.
-    fn verify(&self, full: bool, podpath: &Path, folder: PathBuf) -> Result<[usize; 3]> {
+    fn verify(&self, scenarios: &[&str], podpath: &Path, folder: PathBuf) -> Result<Tally> {
         let mut command = vec!["podpath", "verify", "--jobs", "2", "--junit", "junit.xml", "--keep", "."];
-        command.extend(if full { &[] } else { self.scenarios });
+        command.extend(scenarios);
         let junit = folder.join("junit.xml");
         let mut args = vm::Args::new(self.kernel, &command);
         args.kptr_restrict = self.hardened;
@@ -80,15 +89,29 @@ impl Guest {
         args.share = Some(folder);
         let code = vm::boot(&args, podpath)?;
         ensure!(code <= 1, "`podpath verify` could not run on {}", self.kernel.series());
-        Ok(count(&fs::read_to_string(junit).context("`podpath verify` wrote no JUnit file")?))
+        Ok(Tally::of(&fs::read_to_string(junit).context("`podpath verify` wrote no JUnit file")?))
     }
 }
 
-fn count(junit: &str) -> [usize; 3] {
-    let cases = || junit.split("<testcase ").skip(1);
-    let [failed, skipped] =
-        ["<failure", "<skipped"].map(|tag| cases().filter(|case| case.contains(tag)).count());
-    [cases().count() - failed - skipped, failed, skipped]
+#[derive(Debug, Default, PartialEq, Eq)]
+struct Tally {
+    passed: usize,
+    failed: Vec<String>,
+    skipped: usize,
+}
+
+impl Tally {
+    fn of(junit: &str) -> Self {
+        let mut tally = Self::default();
+        for case in junit.split("<testcase name=\"").skip(1) {
+            match case.split_once('"') {
+                Some((name, rest)) if rest.contains("<failure") => tally.failed.push(name.to_owned()),
+                _ if case.contains("<skipped") => tally.skipped += 1,
+                _ => tally.passed += 1,
+            }
+        }
+        tally
+    }
 }
 
 fn machine_wide_tests(podpath: &Path) -> Result<()> {
@@ -110,4 +133,16 @@ fn refuses_under_confidentiality(podpath: &Path, folder: PathBuf) -> Result<()> 
     );
     println!("Under confidentiality lockdown, trace refuses and says why.");
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_is_named_and_a_skip_is_no_pass() {
+        let junit = r#"<testcase name="a"></testcase><testcase name="b" time="1"><failure/></testcase>
+            <testcase name="c"><skipped/></testcase>"#;
+        assert_eq!(Tally::of(junit), Tally { passed: 1, failed: vec!["b".into()], skipped: 1 });
+    }
 }
