@@ -4,12 +4,12 @@
 use anyhow::{Context, Result, anyhow};
 use aya::programs::{BtfTracePoint, FEntry, FExit, KProbe, Program};
 use aya::{Btf, Ebpf, EbpfLoader, VerifierLogLevel};
+use nix::sched::{CloneFlags, unshare};
 use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
 use podpath_common::{ABSENT, Access, Layout, Settings, Sieve, Tables};
 
-use super::btf::KernelTypes;
+use super::btf::{DROP, HOOK_FUNCTION, KernelTypes, RECEIVE, SEND};
 use super::filter::Compiled;
-use super::refusal;
 use crate::recording::{Features, NetnsId};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("probes.bpf.o");
@@ -52,9 +52,8 @@ pub fn load(plan: &Plan<'_>) -> Result<Loaded> {
     let [packet, fields, helper] = &settings;
     let log_level = log::max_level() as u8;
     let hook_calls = if plan.hooks { HOOK_CALLS } else { 1 };
-    let mut loader = EbpfLoader::new();
+    let mut loader = loader_without_btf();
     loader
-        .btf(None)
         .verifier_log_level(if log::log_enabled!(log::Level::Debug) {
             VerifierLogLevel::default()
         } else {
@@ -66,7 +65,7 @@ pub fn load(plan: &Plan<'_>) -> Result<Loaded> {
         .map_max_entries("EVENTS", RING_BYTES)
         .map_max_entries("HOOK_CALLS", hook_calls)
         .map_max_entries("HOOK_ARGUMENTS", hook_calls);
-    let btf = Btf::parse(&refusal::read_btf("vmlinux")?, aya::Endianness::default())?;
+    let btf = plan.types.for_aya()?;
     let mut attempt = |settings| {
         let ebpf = loader.override_global("SETTINGS", settings, true).load(OBJECT)?;
         anyhow::Ok(Attempt { ebpf, btf: &btf, types: plan.types })
@@ -94,6 +93,19 @@ pub fn load(plan: &Plan<'_>) -> Result<Loaded> {
     current.finish(outcomes, hooks)
 }
 
+/// aya's loader starts by parsing all of the kernel's BTF, for relocations that the probes don't have, and it has no
+/// switch for that. So it is made on a thread whose own root has no `/sys`. Where that is denied, it is only slower.
+fn loader_without_btf<'a>() -> EbpfLoader<'a> {
+    let make = || {
+        let _ = unshare(CloneFlags::CLONE_FS).and_then(|()| nix::unistd::chroot("/proc/self/fdinfo"));
+        let mut loader = EbpfLoader::new();
+        loader.btf(None);
+        loader
+    };
+    std::thread::scope(|scope| scope.spawn(make).join())
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
 fn settings(plan: &Plan<'_>, access: Access) -> Settings {
     Settings {
         layout: plan.types.layout,
@@ -117,9 +129,9 @@ struct Tracepoint {
 }
 
 const TRACEPOINTS: [Tracepoint; 3] = [
-    Tracepoint { program: "podpath_receive", name: "netif_receive_skb", sees: "Arriving packets" },
-    Tracepoint { program: "podpath_send", name: "net_dev_queue", sees: "Packets that are sent" },
-    Tracepoint { program: "podpath_drop", name: "kfree_skb", sees: "Drops" },
+    Tracepoint { program: "podpath_receive", name: RECEIVE, sees: "Arriving packets" },
+    Tracepoint { program: "podpath_send", name: SEND, sees: "Packets that are sent" },
+    Tracepoint { program: "podpath_drop", name: DROP, sees: "Drops" },
 ];
 
 #[derive(Debug)]
@@ -162,7 +174,7 @@ impl Attempt<'_> {
 
     fn load_tracepoint(&mut self, tracepoint: &Tracepoint) -> Outcome {
         let layout = &self.types.layout;
-        if !finds_data(layout) || tracepoint.name != "netif_receive_skb" && !finds_network_header(layout) {
+        if !finds_data(layout) || tracepoint.name != RECEIVE && !finds_network_header(layout) {
             return Err(Failure::Lacks("a field of sk_buff that leads to the headers"));
         }
         let btf = self.btf;
@@ -181,8 +193,8 @@ impl Attempt<'_> {
         }
         let btf = self.btf;
         let mut attach = || {
-            self.program::<FExit>("podpath_fexit")?.load("nf_hook_slow", btf)?;
-            self.program::<FEntry>("podpath_fentry")?.load("nf_hook_slow", btf)?;
+            self.program::<FExit>("podpath_fexit")?.load(HOOK_FUNCTION, btf)?;
+            self.program::<FEntry>("podpath_fentry")?.load(HOOK_FUNCTION, btf)?;
             self.program::<FExit>("podpath_fexit")?.attach()?;
             self.program::<FEntry>("podpath_fentry")?.attach()?;
             anyhow::Ok(())
@@ -197,7 +209,7 @@ impl Attempt<'_> {
         for name in ["podpath_kret", "podpath_kprobe"] {
             let program: &mut KProbe = self.program(name)?;
             program.load()?;
-            program.attach("nf_hook_slow", 0)?;
+            program.attach(HOOK_FUNCTION, 0)?;
         }
         Ok(())
     }

@@ -1,10 +1,19 @@
 //! Asks the running kernel's BTF where its fields are and what it can do. Rust probes get no CO-RE
 //! relocations, and versions say nothing on a kernel with backports.
 
+mod table;
+
 use std::collections::BTreeMap;
 
-use btf_rs::{Btf, BtfType, Type};
 use podpath_common::{ABSENT, Layout};
+
+use self::table::kind::*;
+use self::table::{Id, Table, Target, Type};
+
+pub const RECEIVE: &str = "netif_receive_skb";
+pub const SEND: &str = "net_dev_queue";
+pub const DROP: &str = "kfree_skb";
+pub const HOOK_FUNCTION: &str = "nf_hook_slow";
 
 /// Real structs nest a few levels deep. This only ends a loop in broken BTF.
 const MAX_DEPTH: usize = 16;
@@ -20,35 +29,48 @@ pub struct KernelTypes {
     pub has_snprintf: bool,
     /// `nf_hook_slow` has the arguments that the probes expect.
     pub has_hook_function: bool,
+    /// Those of the tracepoints and the hook function that this kernel has.
+    targets: Vec<Target>,
 }
 
 impl KernelTypes {
     /// `module` gives a module's own BTF. It is asked only for what the kernel's lacks.
-    pub fn read(vmlinux: &[u8], module: impl Fn(&str) -> Option<Vec<u8>>) -> btf_rs::Result<Self> {
-        let btf = Btf::from_bytes(vmlinux)?;
+    pub fn read(vmlinux: &[u8], module: impl Fn(&str) -> Option<Vec<u8>>) -> Result<Self, table::Error> {
+        let btf = Table::index(vmlinux, None)?;
         let types = Types(&btf);
         let mut layout = types.layout();
         let conntrack = types
             .conntrack()
-            .or_else(|| Types(&Btf::from_split_bytes(&module("nf_conntrack")?, &btf).ok()?).conntrack());
+            .or_else(|| Types(&Table::index(&module("nf_conntrack")?, Some(&btf)).ok()?).conntrack());
         match conntrack {
             Some(offsets) => [layout.ct_original, layout.ct_reply, layout.ct_status] = offsets,
             None => layout.skb_nfct = ABSENT,
         }
+        let hook_function = types.target(FUNC, HOOK_FUNCTION.into());
+        let hook_parameters = hook_function.as_ref().and_then(|it| types.parameters(btf.get(it.id)?));
+        let tracepoints =
+            [RECEIVE, SEND, DROP].map(|name| types.target(TYPEDEF, format!("btf_trace_{name}")));
         Ok(Self {
             layout,
             drop_reasons: types.drop_reasons().unwrap_or_default(),
             has_ring_buffer: types.has_enumerator("bpf_map_type", "BPF_MAP_TYPE_RINGBUF"),
-            has_snprintf: types.parameters("bpf_snprintf").is_some(),
-            has_hook_function: types.parameters("nf_hook_slow").is_some_and(|types| types.len() == 4),
+            has_snprintf: btf.named(FUNC, "bpf_snprintf").next().is_some(),
+            has_hook_function: hook_parameters.is_some_and(|types| types.len() == 4),
+            targets: tracepoints.into_iter().chain([hook_function]).flatten().collect(),
         })
+    }
+
+    /// aya takes the id of what a program attaches to only from BTF that it has parsed. This has those ids, and is
+    /// much quicker to parse than the kernel's.
+    pub fn for_aya(&self) -> Result<aya::Btf, aya::BtfError> {
+        aya::Btf::parse(&table::sketch(&self.targets), aya::Endianness::default())
     }
 }
 
 #[derive(Clone, Copy)]
-struct Types<'a>(&'a Btf);
+struct Types<'a>(&'a Table<'a>);
 
-impl Types<'_> {
+impl<'a> Types<'a> {
     fn layout(self) -> Layout {
         let at = |path: &str, size| self.offset(path, size).unwrap_or(ABSENT);
         // x86-64's names, then arm64's.
@@ -119,34 +141,35 @@ impl Types<'_> {
     /// Of a path such as `struct.member.3.member`, if what it leads to has this size.
     fn offset(self, path: &str, size: usize) -> Option<u32> {
         let (name, steps) = path.split_once('.')?;
-        let follow = |outer: Type| {
+        let follow = |outer: Type<'a>| {
             let (offset, found) = steps.split('.').try_fold((0, outer), |(base, outer), step| {
-                let (offset, inner) = self.member(&outer, step, 0)?;
+                let (offset, inner) = self.member(outer, step, 0)?;
                 Some((base + offset, inner))
             })?;
-            (self.size(&found)? == size).then(|| u32::try_from(offset).ok())?
+            (size_of_type(found)? == size).then(|| u32::try_from(offset).ok())?
         };
-        self.named(name).filter(|found| matches!(found, Type::Struct(_))).find_map(follow)
+        self.0.named(STRUCT, name).find_map(follow)
     }
 
     /// Looks through anonymous structs and unions, as C does.
-    fn member(self, outer: &Type, name: &str, depth: usize) -> Option<(usize, Type)> {
-        match outer {
-            Type::Array(array) => {
-                let index = name.parse().ok().filter(|&index: &usize| index < array.len())?;
-                let element = self.type_of(array)?;
-                Some((index * self.size(&element)?, element))
+    fn member(self, outer: Type<'a>, name: &str, depth: usize) -> Option<(usize, Type<'a>)> {
+        match outer.kind {
+            ARRAY => {
+                let [element, _, length] = outer.items().next()?;
+                let index = name.parse().ok().filter(|&index: &u32| index < length)?;
+                let element = self.bare(element)?;
+                Some((index as usize * size_of_type(element)?, element))
             }
-            Type::Struct(outer) | Type::Union(outer) if depth < MAX_DEPTH => {
-                let whole = outer.members.iter().filter(|member| member.bitfield_size().unwrap_or(0) == 0);
-                whole.into_iter().find_map(|member| {
-                    let offset = member.bit_offset() as usize / 8;
-                    match self.name(member).as_str() {
+            STRUCT | UNION if depth < MAX_DEPTH => {
+                let mut whole = outer.items().filter(|&[_, _, bits]| !outer.flag || bits >> 24 == 0);
+                whole.find_map(|[own, id, bits]| {
+                    let offset = bits as usize / 8;
+                    match self.0.string(own) {
                         "" => {
-                            let (inner, found) = self.member(&self.type_of(member)?, name, depth + 1)?;
+                            let (inner, found) = self.member(self.bare(id)?, name, depth + 1)?;
                             Some((offset + inner, found))
                         }
-                        own if own == name => Some((offset, self.type_of(member)?)),
+                        own if own == name => Some((offset, self.bare(id)?)),
                         _ => None,
                     }
                 })
@@ -156,59 +179,49 @@ impl Types<'_> {
     }
 
     /// Without typedefs and qualifiers.
-    fn type_of(self, item: &dyn BtfType) -> Option<Type> {
-        self.0.chained_type_iter(item).take(MAX_DEPTH).find(|found| {
-            use Type::{Const, Restrict, TypeTag, Typedef, Volatile};
-            !matches!(found, Typedef(_) | Volatile(_) | Const(_) | Restrict(_) | TypeTag(_))
-        })
-    }
-
-    fn size(self, of: &Type) -> Option<usize> {
-        match of {
-            Type::Int(int) => Some(int.size()),
-            Type::Enum(enumeration) => Some(enumeration.size()),
-            Type::Struct(fields) | Type::Union(fields) => Some(fields.size()),
-            Type::Ptr(_) => Some(POINTER),
-            _ => None,
-        }
-    }
-
-    fn name(self, item: &dyn BtfType) -> String {
-        self.0.resolve_name(item).unwrap_or_default()
-    }
-
-    fn named(self, name: &str) -> impl Iterator<Item = Type> + use<> {
-        self.0.resolve_types_by_name(name).unwrap_or_default().into_iter()
+    fn bare(self, id: Id) -> Option<Type<'a>> {
+        let chain = std::iter::successors(self.0.get(id), |found| self.0.get(found.size_or_type));
+        chain
+            .take(MAX_DEPTH)
+            .find(|found| ![TYPEDEF, VOLATILE, CONST, RESTRICT, TYPE_TAG].contains(&found.kind))
     }
 
     /// Of a function, or of a typedef for a pointer to one.
-    fn parameters(self, name: &str) -> Option<Vec<Type>> {
-        self.named(name).find_map(|found| {
-            self.0.chained_type_iter(found.as_btf_type()?).take(MAX_DEPTH).find_map(|next| match next {
-                Type::FuncProto(function) => {
-                    function.parameters.iter().map(|parameter| self.type_of(parameter)).collect()
-                }
-                _ => None,
-            })
-        })
+    fn parameters(self, of: Type<'a>) -> Option<Vec<Type<'a>>> {
+        let referred = self.bare(of.size_or_type)?;
+        let function = if referred.kind == PTR { self.bare(referred.size_or_type)? } else { referred };
+        (function.kind == FUNC_PROTO).then(|| function.items().map(|[_, id]| self.bare(id)).collect())?
     }
 
-    fn enumerators(self, of: &Type) -> Vec<(u32, String)> {
-        let Type::Enum(enumeration) = of else { return Vec::new() };
-        enumeration.members.iter().map(|member| (member.val(), self.name(member))).collect()
+    fn enumerators(self, of: Type<'a>) -> impl Iterator<Item = (u32, &'a str)> {
+        of.items().map(move |[name, value]| (value, self.0.string(name)))
     }
 
     fn has_enumerator(self, name: &str, wanted: &str) -> bool {
-        self.named(name).flat_map(|found| self.enumerators(&found)).any(|(_, name)| name == wanted)
+        self.0.named(ENUM, name).flat_map(|found| self.enumerators(found)).any(|(_, name)| name == wanted)
     }
 
     fn drop_reasons(self) -> Option<BTreeMap<u32, String>> {
+        let tracepoint = self.0.named(TYPEDEF, "btf_trace_kfree_skb").next()?;
         // The tracepoint's arguments follow a pointer to its own data.
-        let core = self.parameters("btf_trace_kfree_skb")?.into_iter().nth(3)?;
-        let Type::Enum(_) = core else { return None };
+        let core = self.parameters(tracepoint)?.into_iter().nth(3).filter(|found| found.kind == ENUM)?;
         // Subsystems number their reasons above the core's, which wins where both have a name.
-        let all = self.named("qdisc_drop_reason").chain([core]).flat_map(|found| self.enumerators(&found));
+        let all =
+            self.0.named(ENUM, "qdisc_drop_reason").chain([core]).flat_map(|found| self.enumerators(found));
         Some(all.map(|(number, name)| (number, name.replacen("SKB_DROP_REASON_", "", 1))).collect())
+    }
+
+    fn target(self, kind: u8, name: String) -> Option<Target> {
+        let id = self.0.named(kind, &name).next()?.id;
+        Some(Target { id, kind, name })
+    }
+}
+
+fn size_of_type(of: Type<'_>) -> Option<usize> {
+    match of.kind {
+        INT | ENUM | STRUCT | UNION => Some(of.size_or_type as usize),
+        PTR => Some(POINTER),
+        _ => None,
     }
 }
 

@@ -2,17 +2,6 @@
 
 use super::*;
 
-const INT: u32 = 1;
-const PTR: u32 = 2;
-const ARRAY: u32 = 3;
-const STRUCT: u32 = 4;
-const UNION: u32 = 5;
-const ENUM: u32 = 6;
-const TYPEDEF: u32 = 8;
-const CONST: u32 = 10;
-const FUNC_PROTO: u32 = 13;
-
-type Id = u32;
 /// A name, a type, and an offset in bytes.
 type Member<'a> = (&'a str, Id, u32);
 
@@ -44,11 +33,11 @@ impl Draft {
         offset as u32
     }
 
-    fn add(&mut self, name: &str, kind: u32, items: usize, rest: &[u32]) -> Id {
+    fn add(&mut self, name: &str, kind: u8, items: usize, rest: &[u32]) -> Id {
         let name = self.string(name);
         // With the top bit, a member's offset also gives the width of a bit field.
         let flag = u32::from(matches!(kind, STRUCT | UNION)) << 31;
-        self.types.extend([name, flag | kind << 24 | items as u32].iter().chain(rest));
+        self.types.extend([name, flag | u32::from(kind) << 24 | items as u32].iter().chain(rest));
         self.last += 1;
         self.last
     }
@@ -61,7 +50,7 @@ impl Draft {
         self.add("", PTR, 0, &[to])
     }
 
-    fn record(&mut self, kind: u32, name: &str, size: u32, members: &[Member<'_>]) -> Id {
+    fn record(&mut self, kind: u8, name: &str, size: u32, members: &[Member<'_>]) -> Id {
         let mut rest = vec![size];
         rest.extend(members.iter().flat_map(|&(name, id, offset)| [self.string(name), id, offset * 8]));
         self.add(name, kind, members.len(), &rest)
@@ -181,4 +170,45 @@ fn btf_that_is_cut_short_is_an_error() {
     for length in [0, 10, 24, 100] {
         assert!(KernelTypes::read(&bytes[..length], |_| None).is_err(), "{length} bytes");
     }
+}
+
+#[test]
+fn btf_with_any_byte_changed_is_read_or_refused() {
+    let mut btf = Draft::kernel();
+    btf.conntrack(16);
+    let whole = btf.bytes();
+    let changes = (0..whole.len()).flat_map(|at| [0, 4, 0x7f, 0xff].map(|byte| (at, byte)));
+    let errors = changes.filter_map(|(at, byte)| {
+        let mut bytes = whole.clone();
+        bytes[at] = byte;
+        KernelTypes::read(&bytes, |_| Some(bytes.clone())).err().map(|error| error.to_string())
+    });
+    let errors: Vec<_> = errors.collect();
+    for said in ["not BTF", "cut short", "kind 127"] {
+        assert!(errors.iter().any(|error| error.contains(said)), "{said}");
+    }
+}
+
+#[test]
+fn aya_finds_the_same_ids_in_the_sketch_as_in_the_whole() {
+    use aya_obj::btf::BtfKind;
+
+    let mut btf = Draft::kernel();
+    btf.conntrack(16);
+    let function = btf.add("", FUNC_PROTO, 0, &[0]);
+    btf.add("nf_hook_slow", FUNC, 0, &[function]);
+    let pointer = btf.pointer(function);
+    btf.add("btf_trace_kfree_skb_list", TYPEDEF, 0, &[pointer]);
+    btf.add("btf_trace_kfree_skb", TYPEDEF, 0, &[pointer]);
+    let whole = aya::Btf::parse(&btf.bytes(), aya::Endianness::default()).unwrap();
+    let ids = |btf: &aya::Btf| {
+        [
+            ("nf_hook_slow", BtfKind::Func),
+            ("btf_trace_kfree_skb", BtfKind::Typedef),
+            ("btf_trace_net_dev_queue", BtfKind::Typedef),
+        ]
+        .map(|(name, kind)| btf.id_by_type_name_kind(name, kind).ok())
+    };
+    assert_eq!(ids(&whole), [Some(function + 1), Some(btf.last), None]);
+    assert_eq!(ids(&btf.read(None).for_aya().unwrap()), ids(&whole));
 }
