@@ -3,12 +3,12 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::{env, fs, thread};
+use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::geteuid;
 use podpath_lab::scenarios::founding::{self, METRICS, PORT, SERVERS};
-use podpath_lab::{Client, Cluster, Lab, Podpath, Seen, Serve, Wiring};
+use podpath_lab::{Client, Cluster, Lab, Podpath, Seen, Serve, Wiring, in_parallel};
 
 use crate::build::{self, Profile};
 use crate::install;
@@ -60,13 +60,11 @@ fn trace(lab: &Lab, podpath: &Podpath, awaited: [Seen; 3], folder: PathBuf) -> R
     let selector = format!("{}:{PORT}", target.0);
     println!("podpath trace --to {selector} -w NODE.podpath");
     let recording = lab.record(podpath, &SERVERS, &["--to", &selector])?;
-    let call = |server: &str, awaited: Seen| Client::tcp(target).awaiting(awaited).run(lab.at(server)?);
-    let calls = thread::scope(|scope| {
-        let calls = std::array::from_fn::<_, 3, _>(|n| scope.spawn(move || call(SERVERS[n], awaited[n])));
-        calls.map(|call| call.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-    });
+    let calls: Vec<_> = in_parallel(SERVERS.into_iter().zip(awaited), |(server, awaited)| {
+        Client::tcp(target).awaiting(awaited).run(lab.at(server)?)
+    })?;
     for ((server, call), awaited) in SERVERS.into_iter().zip(calls).zip(awaited) {
-        match call?.seen {
+        match call.seen {
             seen if seen != awaited => bail!("the client on {server} saw {seen:?}, not {awaited:?}"),
             Seen::Answered => println!("  {server}: answered"),
             _ => println!("  {server}: timed out"),

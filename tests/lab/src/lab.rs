@@ -188,7 +188,7 @@ impl Recording {
 }
 
 /// Does the work for each item on a thread of its own, and returns the results in order.
-pub(crate) fn in_parallel<T: Send, R: Send, All: FromIterator<R>>(
+pub fn in_parallel<T: Send, R: Send, All: FromIterator<R>>(
     items: impl IntoIterator<Item = T>,
     work: impl Fn(T) -> Result<R> + Sync,
 ) -> Result<All> {

@@ -16,7 +16,7 @@ mod tools;
 mod traffic;
 pub mod wiring;
 
-pub use lab::{FABRIC, Lab, Recording};
+pub use lab::{FABRIC, Lab, Recording, in_parallel};
 pub use model::{
     Backend, Calico, Cluster, Dual, Family, Node, Pod, Port, Protocol, Proxy, Role, Service, policy,
 };

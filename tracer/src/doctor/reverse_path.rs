@@ -6,7 +6,7 @@ use ipnet::IpNet;
 
 use super::tunnels::{self, Leg, address_of};
 use super::{Answer, Facts, Finding};
-use crate::diagnose::rp_filter::{mode, without};
+use crate::diagnose::rp_filter::mode;
 use crate::diagnose::{Cause, words};
 use crate::recording::{Link, RouteKind, RouteQuery, Routed, Snapshot, TABLE_MAIN, device_sysctl};
 
@@ -105,7 +105,7 @@ fn asymmetry(facts: &Facts, arrival: &Arrival) -> Option<Finding> {
     // No packet shows which of the two ways the sender really takes, so deleting the route is only advice.
     let is_stray = route.destination.prefix_len() > 0
         && route.protocol != libc::RTPROT_KERNEL
-        && is_symmetric(without(node, route).route(&way_back));
+        && is_symmetric(node.without_route(route).route(&way_back));
     let both_ways =
         format!("Add a routing rule that answers by {device}, or have the sender use {}.", back.name);
     Some(Finding {

@@ -224,6 +224,11 @@ impl Node {
         self.split(netns, time).1.iter().find(|snapshot| snapshot.firewall.is_some())
     }
 
+    /// The full snapshot that a fault at this time asked for, or else the last one before it.
+    pub fn full_near(&self, netns: NetnsId, time: Time) -> Option<&Arc<Snapshot>> {
+        self.full_after(netns, time).or(self.full_before(netns, time))
+    }
+
     pub fn link(&self, netns: NetnsId, index: IfIndex, time: Time) -> Option<&Link> {
         self.around(netns, time).find_map(|snapshot| snapshot.link(index))
     }

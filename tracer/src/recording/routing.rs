@@ -46,6 +46,12 @@ impl<'a> Routed<'a> {
 }
 
 impl Snapshot {
+    /// The routing as it would be without one route.
+    pub(crate) fn without_route(&self, route: &Route) -> Self {
+        let routes = self.routes.iter().filter(|other| *other != route).cloned().collect();
+        Self { routes, routing_rules: self.routing_rules.clone(), ..Self::default() }
+    }
+
     pub fn link(&self, index: IfIndex) -> Option<&Link> {
         self.links.iter().find(|link| link.index == index)
     }

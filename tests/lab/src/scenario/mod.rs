@@ -171,6 +171,14 @@ impl Scenario {
         self.with(|it| it.plan.edits.push(Arc::new(edit)))
     }
 
+    /// Gives every Service this node port.
+    pub fn node_port(self, port: u16) -> Self {
+        self.edit(move |mut cluster| {
+            cluster.services = cluster.services.into_iter().map(|it| it.node_port(port)).collect();
+            cluster
+        })
+    }
+
     /// Adds the node [`C`].
     pub fn third_node(self) -> Self {
         self.edit(|cluster| cluster.node(C))

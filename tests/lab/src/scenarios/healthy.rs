@@ -72,10 +72,7 @@ fn paths() -> Vec<Scenario> {
         .flow(from(A).to(B, 10250).delivered(B).via(&[A, B])),
         Scenario::new("node-port", "it enters at one node, and is served on another")
             .third_node()
-            .edit(|mut cluster| {
-                cluster.services = cluster.services.into_iter().map(|it| it.node_port(30080)).collect();
-                cluster
-            })
+            .node_port(30080)
             .flow(from(C).to(A, 30080).delivered(B).via(&[C, A, B])),
         healthy("one-node", "from a pod beside the server, from its host, and from itself by its Service")
             .edit(|cluster| cluster.pod(Pod::new("shop/neighbour", B)))

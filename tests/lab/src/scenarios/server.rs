@@ -14,9 +14,8 @@ pub(super) fn no_listener() -> Scenario {
 }
 
 fn without_endpoints(name: &str, about: &str) -> Scenario {
-    Scenario::new(name, about).behind_service().edit(|mut cluster| {
-        cluster.services =
-            cluster.services.into_iter().map(|it| it.selecting("app", "typo").node_port(30080)).collect();
+    Scenario::new(name, about).behind_service().node_port(30080).edit(|mut cluster| {
+        cluster.services = cluster.services.into_iter().map(|it| it.selecting("app", "typo")).collect();
         cluster
     })
 }

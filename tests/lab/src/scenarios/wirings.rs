@@ -66,10 +66,7 @@ pub(super) fn all() -> Vec<Scenario> {
         .flow(from("neighbour").delivered(B));
     let to_local_backend =
         Scenario::new("node-port", "masqueraded onto the bridge, which undoes half of that")
-            .edit(|mut cluster| {
-                cluster.services = cluster.services.into_iter().map(|it| it.node_port(30080)).collect();
-                cluster
-            })
+            .node_port(30080)
             .flow(from(A).to(B, 30080).delivered(B))
             .flow(from(B).to("svc/web", 80).delivered(B));
     let switch_eats = Scenario::new("switch-eats", "the switch does not pass the frame on")

@@ -70,7 +70,7 @@ fn bridged_past_nat(case: &Case<'_>) -> Option<Finding> {
         bridge_of(seen.src).filter(|&bridge| Some(bridge.index) == bridge_of(seen.dst).map(|it| it.index))?;
     let name = format!("net.bridge.bridge-nf-call-ip{}tables", if seen.dst.is_ipv6() { "6" } else { "" });
     let time = case.trail.last_hop().since;
-    let setting = node.full_after(node.netns, time).or(node.full_before(node.netns, time))?.sysctl(&name);
+    let setting = node.full_near(node.netns, time)?.sysctl(&name);
     let (backend, service) = (seen.source(), case.flow.tuple().destination());
     let what = format!(
         "{} passed the reply from {backend} on, untranslated, for netfilter does not see it",

@@ -27,7 +27,7 @@ pub fn find(case: &Case<'_>) -> Option<Finding> {
     })?;
     let node = case.flow.node(step.node);
     let time = step.event.time;
-    let snapshot = node.full_after(node.netns, time).or(node.full_before(node.netns, time))?;
+    let snapshot = node.full_near(node.netns, time)?;
     // IPVS picks the backend by a table of its own, and no rule leads there.
     if snapshot.virtual_server(entry.original).is_some() {
         return None;

@@ -16,7 +16,7 @@ fn stale(case: &Case<'_>) -> Option<Finding> {
     let (input, here) = (case.input()?, case.states().next()?);
     let sent = case.trail.steps().rfind(|step| step.event.kind == EventKind::Transmit)?;
     let (sender, netns, time) = (case.flow.node(sent.node), sent.event.netns, sent.event.time);
-    let state = sender.full_after(netns, time).or(sender.full_before(netns, time))?;
+    let state = sender.full_near(netns, time)?;
     let entry = state.neighbours.iter().find(|entry| {
         here.device_of(entry.address).is_some_and(|link| link.index == input.index)
             && entry.address.is_ipv6() == case.last.outermost().dst.is_ipv6()

@@ -6,6 +6,7 @@ use crate::diagnose::case::Case;
 use crate::diagnose::finding::Finding;
 use crate::diagnose::{Cause, Evidence};
 use crate::path::{Complaint, Direction};
+use crate::prose;
 use crate::recording::{Listener, Proto, Tuple};
 
 const MOST_LISTED: usize = 8;
@@ -74,14 +75,9 @@ pub fn find(case: &Case<'_>) -> Option<Finding> {
             .collect();
         names.sort_unstable();
         names.dedup();
-        let more = names.len().saturating_sub(MOST_LISTED);
-        let names: Vec<_> = names
-            .iter()
-            .take(MOST_LISTED)
-            .map(|&(port, address)| SocketAddr::new(address, port).to_string())
-            .collect();
-        (!names.is_empty())
-            .then(|| names.join(", ") + &if more > 0 { format!(" and {more} more") } else { String::new() })
+        let names: Vec<_> =
+            names.iter().map(|&(port, address)| SocketAddr::new(address, port).to_string()).collect();
+        (!names.is_empty()).then(|| prose::list(&names, MOST_LISTED))
     };
     let by_other_proto = listeners.iter().find(|one| takes(one, Tuple { proto: one.proto, ..tuple }));
     let finding = finding.noting(by_other_proto.filter(|_| absent).map(|one| {

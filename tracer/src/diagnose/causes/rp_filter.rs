@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use crate::diagnose::case::Case;
 use crate::diagnose::finding::Finding;
 use crate::diagnose::{Cause, words};
-use crate::recording::{Link, Route, RouteKind, RouteQuery, Routed, Snapshot, device_sysctl};
+use crate::recording::{Link, RouteKind, RouteQuery, Routed, Snapshot, device_sysctl};
 
 pub fn find(case: &Case<'_>) -> Option<Finding> {
     let functions = ["ip_rcv_finish", "ip_rcv", "ip_sublist_rcv", "ip_list_rcv", "br_nf_pre_routing_finish"];
@@ -48,7 +48,7 @@ pub fn find(case: &Case<'_>) -> Option<Finding> {
         words::route(state, route)
     ));
     let futile = "Loosening rp_filter would let the packet in, and the reply would still take that route.";
-    let is_stray = route.destination.prefix_len() > 0 && by_input(without(state, route).route(&back));
+    let is_stray = route.destination.prefix_len() > 0 && by_input(state.without_route(route).route(&back));
     // A pod's address is reached only by its own tunnel or veth, while a second NIC leads back as well as the first.
     let is_nic = |link: &Link| link.tunnel.is_none() && !link.leads_to_pods(state);
     let other_nic = route.kind == RouteKind::Unicast
@@ -92,10 +92,4 @@ pub fn mode(state: &Snapshot, device: &Link) -> Option<i64> {
         .into_iter()
         .filter_map(|name| state.sysctl(&device_sysctl(false, name, "rp_filter")))
         .max()
-}
-
-/// The routing as it would be without one route.
-pub fn without(state: &Snapshot, route: &Route) -> Snapshot {
-    let routes = state.routes.iter().filter(|other| *other != route).cloned().collect();
-    Snapshot { routes, routing_rules: state.routing_rules.clone(), ..Snapshot::default() }
 }

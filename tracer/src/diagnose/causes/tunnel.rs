@@ -59,7 +59,7 @@ fn entrance<'a>(case: &Case<'a>) -> Option<Entrance<'a>> {
         let hops = at.state()?.route(&crate::recording::RouteQuery::to(dst)).next_hops();
         let next_hop =
             hops.iter().find(|hop| hop.device == device.index).map(|hop| hop.gateway.unwrap_or(dst));
-        let full = node.full_after(node.netns, at.time).or(node.full_before(node.netns, at.time));
+        let full = node.full_near(node.netns, at.time);
         Some(Entrance {
             at,
             device,

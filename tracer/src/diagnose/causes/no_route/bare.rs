@@ -4,7 +4,6 @@ use ipnet::IpNet;
 
 use super::missing::{is_pod_address, missing_route, who_still_uses};
 use crate::diagnose::case::Case;
-use crate::diagnose::causes::rp_filter::without;
 use crate::diagnose::finding::Finding;
 use crate::diagnose::scene::Located;
 use crate::diagnose::{Cause, Evidence, words};
@@ -39,7 +38,7 @@ pub fn sent_bare(case: &Case<'_>) -> Option<Finding> {
         ..Finding::new(Cause::NoRoute, Evidence::Observed, what)
     };
     if route.destination.prefix_len() > 0 {
-        let otherwise = without(state, route);
+        let otherwise = state.without_route(route);
         return match otherwise.route(&RouteQuery::to(dst)) {
             Routed::By(proper)
                 if proper.kind == RouteKind::Unicast && proper.destination.prefix_len() > 0 =>

@@ -4,7 +4,6 @@ use ipnet::IpNet;
 
 use super::missing::{missing_route, who_still_uses};
 use crate::diagnose::case::Case;
-use crate::diagnose::causes::rp_filter::without;
 use crate::diagnose::causes::tunnel::peer_by;
 use crate::diagnose::finding::Finding;
 use crate::diagnose::scene::Located;
@@ -38,7 +37,7 @@ pub fn discarded(case: &Case<'_>) -> Option<Finding> {
     Some(match routed {
         Routed::By(route) => {
             let discards = words::route(state, route);
-            let otherwise = without(state, route);
+            let otherwise = state.without_route(route);
             let usable = match otherwise.route(&query) {
                 Routed::By(next) if next.kind == RouteKind::Unicast => {
                     next.destination.prefix_len() > 0
@@ -115,7 +114,7 @@ pub fn no_way_back(case: &Case<'_>) -> Option<Finding> {
                 words::route(state, route),
                 tuple.src
             ));
-            match without(state, route).route(&back).next_hops().is_empty() {
+            match state.without_route(route).route(&back).next_hops().is_empty() {
                 true => finding.advising(format!("Replace it with a route to {}.", tuple.src)),
                 false => finding.mended_here(case, words::route_deletion(state, route)),
             }

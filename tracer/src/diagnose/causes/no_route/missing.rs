@@ -81,10 +81,7 @@ fn tunnels(state: Option<&Snapshot>) -> impl Iterator<Item = &Link> + Clone {
 
 /// The far node's tunnel address and this node's device, where all but the route is in place between them.
 fn tunnel_to<'a>(here: &Located<'a>, far: &Located<'_>, like: IpAddr) -> Option<(IpAddr, &'a str)> {
-    let own = here
-        .node
-        .full_after(here.node.netns, here.time)
-        .or(here.node.full_before(here.node.netns, here.time))?;
+    let own = here.node.full_near(here.node.netns, here.time)?;
     own.neighbours.iter().filter(|entry| entry.address.is_ipv6() == like.is_ipv6()).find_map(|entry| {
         let (ours, theirs) = (own.link(entry.device)?, far.state()?.device_of(entry.address)?);
         let has_peer = own.fdb.iter().any(|fdb| {
