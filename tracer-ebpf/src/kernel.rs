@@ -51,6 +51,15 @@ pub fn opaque(mut value: usize) -> usize {
     value
 }
 
+/// Hides a value from the verifier, which would otherwise check all that follows once for each thing that it knows of it.
+#[inline(always)]
+pub fn blurred(value: u64) -> u64 {
+    #[unsafe(no_mangle)]
+    static mut ZERO: u64 = 0;
+    // SAFETY: nothing writes to it.
+    value ^ unsafe { (&raw const ZERO).read_volatile() }
+}
+
 /// Adds to a counter that other CPUs, or an interrupt, may be adding to.
 #[inline(always)]
 pub fn add(counter: *mut u64, amount: u64) {

@@ -60,12 +60,24 @@ pub fn record(skb: Skb, sighting: &Sighting) {
     if netns != settings().netns && PODS.get_ptr(netns).is_none() {
         return;
     }
-    let Some(scratch) = claim(sighting.kind) else { return ring::count(Lost::Recursion) };
+    let Some((slot, claimed)) = claim(sighting.kind) else { return ring::count(Lost::Recursion) };
+    // SAFETY: the slot is this call's alone.
+    let scratch = unsafe { &mut *claimed };
     let event = &mut scratch.entry.event;
     (event.netns, event.device) = (netns, device);
     (event.kind, event.hook, event.verdict) = (sighting.kind as u32, sighting.hook, 0);
     (event.location, event.reason) = (sighting.location, sighting.reason);
-    if is_wanted(skb, sighting.kind, scratch) && is_within_budget(sighting, scratch) {
+    let is_copied = copy_headers(skb, sighting.kind, scratch);
+    if is_copied {
+        for _ in 0..Walk::MAX_LAYERS {
+            if podpath_next_layer(slot) == 0 {
+                break;
+            }
+        }
+    }
+    // SAFETY: as above. The walk has made a reference of its own since.
+    let scratch = unsafe { &mut *claimed };
+    if is_copied && is_wanted(skb, sighting.kind, scratch) && is_within_budget(sighting, scratch) {
         describe(skb, sighting.kind, scratch);
         if sighting.kind == Kind::Drop && settings().names_sites != 0 {
             ring::name_site(sighting.location);
@@ -80,7 +92,7 @@ pub fn record(skb: Skb, sighting: &Sighting) {
 }
 
 #[inline(always)]
-fn claim(kind: Kind) -> Option<&'static mut Scratch> {
+fn claim(kind: Kind) -> Option<(u32, *mut Scratch)> {
     let claim = |index| {
         let scratch = SCRATCH.get_ptr_mut(index)?;
         // SAFETY: only this probe on this CPU uses the slot. If it interrupts itself before the write, it
@@ -91,14 +103,14 @@ fn claim(kind: Kind) -> Option<&'static mut Scratch> {
                 return None;
             }
             busy.write_volatile(true);
-            Some(&mut *scratch)
+            Some((index, scratch))
         }
     };
     claim(kind as u32 * 2).or_else(|| claim(kind as u32 * 2 + 1))
 }
 
 #[inline(always)]
-fn is_wanted(skb: Skb, kind: Kind, scratch: &mut Scratch) -> bool {
+fn copy_headers(skb: Skb, kind: Kind, scratch: &mut Scratch) -> bool {
     if !find_headers(skb, kind, scratch) {
         return false;
     }
@@ -108,12 +120,11 @@ fn is_wanted(skb: Skb, kind: Kind, scratch: &mut Scratch) -> bool {
         return false;
     }
     scratch.matched = false;
-    for _ in 0..Walk::MAX_LAYERS {
-        next_layer(scratch);
-        if !scratch.walk.has_more() {
-            break;
-        }
-    }
+    true
+}
+
+#[inline(always)]
+fn is_wanted(skb: Skb, kind: Kind, scratch: &mut Scratch) -> bool {
     if scratch.walk.cut_short && scratch.linear < MAX_HEADERS as isize && skb.paged_bytes() != 0 {
         report_unreadable(scratch);
         return false;
@@ -141,12 +152,19 @@ fn report_unreadable(scratch: &Scratch) {
     debug!(&(), "on device {}, a packet's headers reach beyond its {} linear bytes", device, linear);
 }
 
+/// Walks one more layer, and says whether another follows. The verifier checks a global function once, and any other
+/// anew at each call, which for this one was most of a trace's start. Before 5.12 such a function takes only numbers.
+#[unsafe(no_mangle)]
 #[inline(never)]
-fn next_layer(scratch: &mut Scratch) {
+extern "C" fn podpath_next_layer(slot: u32) -> u32 {
+    let Some(scratch) = SCRATCH.get_ptr_mut(slot) else { return 0 };
+    // SAFETY: the caller has claimed the slot, and holds no reference into it.
+    let scratch = unsafe { &mut *scratch };
     if step(scratch) && !scratch.matched {
         let Walk { tuple, has_ports, .. } = &scratch.walk;
         scratch.matched = matches(tuple, *has_ports) || followed::has(tuple, *has_ports);
     }
+    scratch.walk.has_more().into()
 }
 
 #[inline(never)]

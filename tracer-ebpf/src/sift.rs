@@ -3,7 +3,7 @@
 
 use podpath_common::{Kind, mix, proto};
 
-use crate::kernel::{opaque, sieve};
+use crate::kernel::{blurred, opaque, sieve};
 use crate::record::{Sighting, record};
 use crate::skb::{ETH_IPV4, IPV4, PLAIN_IPV4, Skb, Span, UDP, VXLAN_AND_ETHERNET, high};
 use crate::{budget, followed, glance};
@@ -119,7 +119,7 @@ pub fn sight(skb: Skb, kind: Kind) {
 #[inline(always)]
 fn look_closer(skb: Skb, kind: Kind, bucket: u64) {
     if glance::may_match(skb, kind) {
-        record(skb, &Sighting { key: bucket, ..Sighting::of(kind) });
+        record(skb, &Sighting { key: blurred(bucket), ..Sighting::of(kind) });
     }
 }
 

@@ -26,6 +26,8 @@ const LLVM_PACKAGES: &[Package] = &[
     Package::new("/usr/lib/llvm-22/lib/libPolly.a", "libpolly-22-dev", "llvm22-polly-devel"),
 ];
 
+const OBJCOPY: &str = "llvm-objcopy-22";
+
 #[derive(clap::Args)]
 pub struct Args {
     /// Check the probes' format and lints instead
@@ -42,12 +44,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
 pub fn build() -> Result<()> {
     let mut linker = std::ffi::OsString::from("-Clinker=");
     linker.push(bpf_linker()?);
-    cargo("rustc")?.args(["--bin", "probes", "--"]).arg(linker).run()?;
-    let object = fs::read(target().join("probes").join(TARGET).join("release/probes"))?;
-    for path in [root().to_owned(), cargo_home()?] {
+    cargo("rustc")?.args(["--bin", "probes", "--"]).arg(linker).arg("-Clink-arg=--btf").run()?;
+    let object = stripped(&target().join("probes").join(TARGET).join("release/probes"))?;
+    for path in source_folders()? {
         let path = path.to_string_lossy();
         let is_named = object.windows(path.len()).any(|bytes| bytes == path.as_bytes());
-        ensure!(!is_named, "the object names {path}; does a probe have a way to panic?");
+        ensure!(!is_named, "the object names {path}, a folder of this machine");
     }
     // An unchanged file keeps its time, so that podpath is not built again.
     if fs::read(root().join(OBJECT)).ok().as_ref() != Some(&object) {
@@ -56,6 +58,27 @@ pub fn build() -> Result<()> {
     fs::write(root().join(DIGEST), digest()?)?;
     eprintln!("xtask: built {OBJECT}");
     Ok(())
+}
+
+/// The object without DWARF, and with BTF's table of functions but not that of lines. An empty `asm!` gives one
+/// instruction two lines, and the kernel refuses a program for that.
+fn stripped(built: &Path) -> Result<Vec<u8>> {
+    install::system(&[Package::new(OBJCOPY, "llvm-22", "llvm22")])?;
+    let (tables, output) = (built.with_extension("tables"), built.with_extension("stripped"));
+    let objcopy = |option: &str| {
+        let mut command = Command::new(OBJCOPY);
+        command.args(["--strip-debug", "--remove-section=.rel.BTF.ext", option]);
+        command.arg(format!(".BTF.ext={}", tables.display())).arg(built).arg(&output).run()
+    };
+    objcopy("--dump-section")?;
+    let mut bytes = fs::read(&tables)?;
+    let header = bytes.as_chunks_mut().0.first_chunk_mut().context("the object's .BTF.ext has no header")?;
+    let [_, header_length, _, _, lines_at, lines_length, relocations_at, _] = header;
+    let end = u32::from_le_bytes(*header_length) + u32::from_le_bytes(*lines_at);
+    (*lines_length, *relocations_at) = ([0; 4], *lines_at);
+    fs::write(&tables, &bytes[..end as usize])?;
+    objcopy("--update-section")?;
+    Ok(fs::read(output)?)
 }
 
 /// `cargo fmt --check` and clippy, for the workspace that the probes have to themselves.
@@ -72,8 +95,19 @@ fn cargo(subcommand: &str) -> Result<Command> {
     // There is no prebuilt `core` for BPF, and building it is not stable.
     cargo.env("RUSTC_BOOTSTRAP", "1").env("__CARGO_TESTS_ONLY_SRC_ROOT", rust_src()?);
     // aya-ebpf wants to know an architecture, for `pt_regs`. The probes get that layout from BTF instead.
-    cargo.env("CARGO_ENCODED_RUSTFLAGS", "--cfg=bpf_target_arch=\"x86_64\"\x1f-Zlocation-detail=none");
+    let mut flags = vec!["--cfg=bpf_target_arch=\"x86_64\"".to_owned(), "-Zlocation-detail=none".to_owned()];
+    // BTF names the sources' files, and quotes their lines if the names lead to them.
+    flags.extend(
+        source_folders()?.iter().map(|folder| format!("--remap-path-prefix={}=src", folder.display())),
+    );
+    cargo.env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
     Ok(cargo)
+}
+
+/// Where this machine has the probes' sources, their dependencies' and the standard library's.
+fn source_folders() -> Result<Vec<PathBuf>> {
+    let registries = fs::read_dir(cargo_home()?.join("registry/src")).into_iter().flatten().flatten();
+    Ok([root().to_owned(), rust_src()?].into_iter().chain(registries.map(|entry| entry.path())).collect())
 }
 
 /// The standard library's source: rustup's, or else conda-forge's, outside the toolchain.
