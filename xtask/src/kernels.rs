@@ -12,7 +12,7 @@ use crate::vm::{self, Kernel};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Run every scenario in every guest, which takes over an hour
+    /// Run every scenario in every guest, which takes most of an hour
     #[arg(long)]
     full: bool,
 }
@@ -29,8 +29,7 @@ struct Guest {
 const MOST_FLAKY: usize = 2;
 
 const CORE: &[&str] = &["core"];
-/// With those that the machine's own kernel may have had to skip.
-const WIDE: &[&str] = &["core", "ipip", "wireguard", "ipvs", "limits", "hooks", "bond-*", "vlan-*"];
+const ALL: &[&str] = &[];
 /// Without a function's name, these drops look like a socket's, or like each other.
 const UNNAMED: &[&str] = &[
     "metrics-server",
@@ -43,7 +42,7 @@ const UNNAMED: &[&str] = &[
 ];
 
 const GUESTS: [Guest; 4] = [
-    Guest { kernel: Kernel::V5_10, hardened: false, scenarios: WIDE },
+    Guest { kernel: Kernel::V5_10, hardened: false, scenarios: ALL },
     Guest { kernel: Kernel::V5_10, hardened: true, scenarios: UNNAMED },
     Guest { kernel: Kernel::V6_1, hardened: false, scenarios: CORE },
     Guest { kernel: Kernel::V6_12, hardened: true, scenarios: CORE },
@@ -59,7 +58,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     for guest in GUESTS {
         let name = format!("{}{}", guest.kernel.series(), if guest.hardened { "-hardened" } else { "" });
         let started = Instant::now();
-        let scenarios = if args.full { &[] } else { guest.scenarios };
+        let scenarios = if args.full { ALL } else { guest.scenarios };
         let Tally { passed, failed, skipped } = guest.verify(scenarios, &podpath, results.join(&name))?;
         let failed: Vec<&str> = failed.iter().map(String::as_str).collect();
         let flaky = match failed.len() {
@@ -73,14 +72,14 @@ pub fn run(args: Args) -> Result<ExitCode> {
         table += &format!("{name:14} {passed:7} {flaky:6} {failed:7} {skipped:8} {seconds:8}\n");
     }
     println!("\n{table}\nThe JUnit files and the recordings are in {}.", results.display());
-    machine_wide_tests(&podpath)?;
+    guest_tests(&podpath)?;
     refuses_under_confidentiality(&podpath, results.join("confidentiality"))?;
     Ok(if sound { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 impl Guest {
     fn verify(&self, scenarios: &[&str], podpath: &Path, folder: PathBuf) -> Result<Tally> {
-        let mut command = vec!["podpath", "verify", "--jobs", "2", "--junit", "junit.xml", "--keep", "."];
+        let mut command = vec!["podpath", "verify", "--junit", "junit.xml", "--keep", "."];
         command.extend(scenarios);
         let junit = folder.join("junit.xml");
         let mut args = vm::Args::new(self.kernel, &command);
@@ -114,10 +113,10 @@ impl Tally {
     }
 }
 
-fn machine_wide_tests(podpath: &Path) -> Result<()> {
+fn guest_tests(podpath: &Path) -> Result<()> {
     let tests = build::test("trace")?;
-    let guest = vm::Args::new(Kernel::V5_10, &[&tests.to_string_lossy(), "--ignored", "guest::"]);
-    ensure!(vm::boot(&guest, podpath)? == 0, "the tests that change the whole machine failed");
+    let guest = vm::Args::new(Kernel::V5_10, &[&tests.to_string_lossy(), "--ignored", "--test-threads=1"]);
+    ensure!(vm::boot(&guest, podpath)? == 0, "the tests that need a guest failed");
     Ok(())
 }
 

@@ -25,7 +25,7 @@ use crate::table::Table;
 struct Args {
     /// What to measure [default: all but pwru]
     parts: Vec<Part>,
-    /// How often each candidate takes its turn in `round-trip`; `bulk` has half as many rounds
+    /// How often each candidate takes its turn in `round-trip` and `bulk`
     #[arg(long, value_name = "N", default_value_t = 60, value_parser = clap::value_parser!(u32).range(2..))]
     rounds: u32,
     /// How long `memory` traces
@@ -64,7 +64,7 @@ fn run(mut args: Args) -> Result<bool> {
     for part in &args.parts {
         match part {
             Part::RoundTrip => round_trip::measure(args.rounds, &mut table),
-            Part::Bulk => bulk::measure(args.rounds / 2, &mut table),
+            Part::Bulk => bulk::measure(args.rounds, &mut table),
             Part::Connections => connections::measure(&mut table),
             Part::Scan => scan::measure(&mut table),
             Part::Memory => memory::measure(args.minutes, &mut table),

@@ -45,13 +45,17 @@ pub fn take_turns<C: Copy, const N: usize>(
     Ok(samples)
 }
 
+pub fn last_core() -> Result<usize> {
+    let allowed = sched_getaffinity(Pid::from_raw(0))?;
+    Ok((0..CpuSet::count()).rfind(|&core| allowed.is_set(core) == Ok(true)).unwrap_or(0))
+}
+
 /// Runs the work, and the programs that it starts, on the last core.
 pub fn on_one_core<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     let pinned = || {
-        let (this_thread, mut one) = (Pid::from_raw(0), CpuSet::new());
-        let allowed = sched_getaffinity(this_thread)?;
-        one.set((0..CpuSet::count()).rfind(|&core| allowed.is_set(core) == Ok(true)).unwrap_or(0))?;
-        sched_setaffinity(this_thread, &one)?;
+        let mut one = CpuSet::new();
+        one.set(last_core()?)?;
+        sched_setaffinity(Pid::from_raw(0), &one)?;
         work()
     };
     std::thread::scope(|scope| scope.spawn(pinned).join())
