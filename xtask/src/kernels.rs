@@ -39,6 +39,8 @@ const UNNAMED: &[&str] = &[
     "wrong-vni",
     "conntrack-full",
     "mixed-traffic",
+    "queue-without-reader",
+    "wireguard-no-peer",
 ];
 
 const GUESTS: [Guest; 4] = [

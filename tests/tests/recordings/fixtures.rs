@@ -48,3 +48,14 @@ fn version_1_gives_the_verdicts_on_the_metrics_server() -> Result<()> {
     }
     Ok(())
 }
+
+/// `verify short-lived-pod` wrote these on a slow machine. No snapshot lies between the last drop and the pod's end.
+#[test]
+fn a_rule_is_named_that_was_read_only_between_its_drops() -> Result<()> {
+    let files = ["a", "b"].map(|node| fixture(&format!("../short-lived-pod/node-{node}.podpath")));
+    let report = plain().report(&files, None, &["-o", "json"])?.json()?;
+    let verdict = &report["flows"][0]["verdict"];
+    assert_eq!([&verdict["cause"], &verdict["evidence"]], ["network_policy", "inferred"]);
+    assert_eq!(list(&verdict["policies"]), ["shop/guard"]);
+    Ok(())
+}

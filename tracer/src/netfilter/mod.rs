@@ -25,3 +25,6 @@ pub use outcome::{Action, Decision, Ending, RejectWith, Replay, RuleRef, SeenPac
 pub use parse::routes::parse_routes;
 pub use query::{Query, Tracking, Way};
 pub use saved::{decode, read_saved};
+
+/// Why replay ends at a rule that queues the packet.
+pub(crate) const QUEUED: &str = "a program outside the kernel gives the verdict";

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use super::{Direction, Fingerprint, Flow, Harm, Step, TcpFlags};
-use crate::recording::{EventKind, HookVerdict, IfIndex, NetnsId, Time};
+use crate::recording::{DropSite, EventKind, HookVerdict, IfIndex, NetnsId, Time};
 
 pub struct Trail<'a> {
     /// Never empty.
@@ -177,8 +177,10 @@ fn settle(flow: &Flow<'_>, hops: &mut Vec<Hop<'_>>) -> Option<Fate> {
     let on_the_wire = moved_last.is_some_and(|index| leaves(flow, hops[index].step));
     let by_the_wire = |step: &Step| {
         let functions = ["veth_", "__dev_forward_skb", "dev_forward_skb"];
-        on_the_wire
-            && node.site(&step.event).is_some_and(|site| site.is_unnamed() || site.function_in(&functions))
+        // A tunnel's device has no far end to blame.
+        let is_tunnel = || node.device(&step.event).is_some_and(|link| link.tunnel.is_some());
+        let by_a_veth = |site: &DropSite| site.function_in(&functions) || site.is_unnamed() && !is_tunnel();
+        on_the_wire && node.site(&step.event).is_some_and(by_a_veth)
     };
     let only_drops = hops.iter().all(|hop| hop.step.is_drop());
     let mut index = 0..;

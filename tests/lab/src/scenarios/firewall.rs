@@ -159,7 +159,7 @@ fn hard_to_name() -> Vec<Scenario> {
         Scenario::new("queue-without-reader", "a rule hands the packet to a program that does not run")
             .needs("NFQUEUE", "iptables-nft -A OUTPUT -j NFQUEUE")
             .run(B, format!("<iptables> -I FORWARD {TO_WEB} -j NFQUEUE --queue-num 5"))
-            .flow(from(CLIENT).dropped("firewall", B)),
+            .flow(from(CLIENT).dropped("firewall", B).rule("<backend>", "filter", "FORWARD").index(1)),
         Scenario::new("unknown-interface", "Calico's dispatch chain lacks a new pod's veth")
             .step(|stage| stage.lab.add_pod(Pod::new("shop/new", B)))
             .serve("new", Serve::Tcp, 8080)

@@ -11,6 +11,7 @@ mod mtu;
 mod neighbour;
 mod no_listener;
 mod no_route;
+mod queue;
 mod rule;
 mod ttl;
 mod tunnel;
@@ -46,6 +47,7 @@ const CAUSES: &[fn(&Case<'_>) -> Option<Finding>] = &[
     neighbour::find,
     no_listener::find,
     listen_overflow::find,
+    queue::find,
     rule::find_unnamed,
     bypass::find,
     underlay::find,

@@ -13,7 +13,7 @@ use crate::netfilter::{self, Basis, Blame, Ending, HookPoint, ObservedDrop, Quer
 use crate::path::{Body, Direction, Place, Step};
 use crate::policy::{self, Account, Owner};
 use crate::prose;
-use crate::recording::{EventKind, Hook, HookVerdict, Mark, Snapshot};
+use crate::recording::{Event, EventKind, Hook, HookVerdict, Mark, Snapshot, Time};
 
 const MOST_NAMED: usize = 4;
 
@@ -49,12 +49,6 @@ pub fn find(case: &Case<'_>) -> Option<Finding> {
 
 /// The kernel says that netfilter dropped it, and no one rule can be named.
 pub fn find_unnamed(case: &Case<'_>) -> Option<Finding> {
-    if case.site.is_some_and(|site| site.function_in(&["nf_queue", "__nf_queue"])) {
-        let what = "by a rule that queues it for a program (NFQUEUE), which does not run or is too slow";
-        return Some(Finding::new(Cause::Firewall, Evidence::Observed, what).advising(
-            "Start that program, or delete its rule. /proc/net/netfilter/nfnetlink_queue lists the queues that have one.",
-        ));
-    }
     let evidence = evidence(case)?;
     let replayed = replays(case).next();
     let counted = |ending: &Ending| {
@@ -72,7 +66,8 @@ pub fn find_unnamed(case: &Case<'_>) -> Option<Finding> {
             "The recording has no rules for that namespace: it was gone before they could be read.",
         ));
     };
-    if let Some(finding) = by_exact_count(case, &replayed) {
+    let by_others = || replays(case).skip(1).find_map(|other| by_exact_count(case, &other));
+    if let Some(finding) = by_exact_count(case, &replayed).or_else(by_others) {
         return Some(finding);
     }
     let Blame { candidates, moved, notes, .. } = &replayed.blame;
@@ -118,10 +113,22 @@ pub fn find_unnamed(case: &Case<'_>) -> Option<Finding> {
 fn by_exact_count(case: &Case<'_>, replayed: &Replayed<'_>) -> Option<Finding> {
     let delta = |ending: &Ending| ending.rule.as_ref()?.counter_delta.filter(|&delta| delta > 0);
     let mut risen = replayed.blame.candidates.iter().filter(|ending| delta(ending).is_some());
-    let drops = u64::try_from(case.trail.attempts.len()).ok()?;
-    let ending = risen.next().filter(|ending| delta(ending) == Some(drops) && risen.next().is_none())?;
+    let (last, since, state) = (&case.last.event, case.trail.last_hop().since, replayed.state);
+    let dropped_after = |time: Time| {
+        let alike = |event: &&Event| (event.kind, event.netns) == (last.kind, last.netns);
+        let here = case.flow.sent(case.direction).filter(|step| step.node == case.last.node);
+        here.map(|step| &step.event).filter(alike).filter(|event| event.time > time.max(since)).count()
+    };
+    // A snapshot from between the transmissions has counted those before it, and perhaps those while it was taken.
+    let [least, most] = [state.time, state.finished]
+        .map(|time| case.trail.attempts.len().saturating_sub(dropped_after(time)) as u64);
+    let fits = |ending: &&Ending| delta(ending).is_some_and(|delta| (least..=most).contains(&delta));
+    let ending = risen.next().filter(|ending| fits(ending) && risen.next().is_none())?;
     let mut finding = finding(case, account(case, replayed, ending)?, Evidence::Inferred)
-        .because("Replay alone could not settle it: this rule counted just as many packets as were dropped.")
+        .because(format!(
+            "Replay alone could not settle it: this rule counted just as many packets as were dropped{}.",
+            if least < case.trail.attempts.len() as u64 { " until the rules were read" } else { "" }
+        ))
         .noting(replayed.blame.notes.iter().cloned());
     finding.rules.culprit = Some(ending.clone());
     Some(finding)
@@ -181,7 +188,7 @@ fn replays<'a>(case: &'a Case<'a>) -> impl Iterator<Item = Replayed<'a>> {
 }
 
 /// The packet as it entered the rules of the namespace where it was dropped.
-fn query<'a>(case: &Case<'a>) -> Query<'a> {
+pub(super) fn query<'a>(case: &Case<'a>) -> Query<'a> {
     let (last, entered) = (case.last, case.entered());
     let (input, routed) = (case.input(), case.routed_to());
     let tuple = match (

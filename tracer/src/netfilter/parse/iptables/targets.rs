@@ -97,7 +97,7 @@ fn extension(name: &str, options: &Options<'_, '_>) -> Option<Vec<Op>> {
             Register::Tos,
             xmark(Field::Tos, (number_or(DSCP_CLASSES, options.only()?.1)? << 2, 0xfc)),
         ),
-        "NFQUEUE" | "QUEUE" => Op::Opaque("a program outside the kernel gives the verdict".into()),
+        "NFQUEUE" | "QUEUE" => Op::Opaque(crate::netfilter::QUEUED.into()),
         "TPROXY" | "SYNPROXY" => Op::Opaque("a proxy takes the packet".into()),
         _ if INERT.contains(&name) => return Some(Vec::new()),
         _ => return None,

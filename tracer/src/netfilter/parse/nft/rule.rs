@@ -103,7 +103,7 @@ impl Reader<'_, '_> {
             "snat" => self.nat(Side::Source)?,
             "masquerade" => self.own_address(Side::Source)?,
             "redirect" => self.own_address(Side::Destination)?,
-            "queue" => self.opaque_to_the_end("a program outside the kernel gives the verdict"),
+            "queue" => self.opaque_to_the_end(crate::netfilter::QUEUED),
             "tproxy" | "synproxy" => self.opaque_to_the_end("a proxy takes the packet"),
             "xt" => {
                 self.findings.hides_matches = true;
