@@ -89,7 +89,8 @@ impl Netns {
         })?;
         if !output.status.success() {
             let said = String::from_utf8_lossy(&output.stderr);
-            bail!("`{program} {}` failed: {}{}", args.join(" "), said.trim(), blamed_line(&said, input));
+            let why = if said.trim().is_empty() { output.status.to_string() } else { said.trim().to_owned() };
+            bail!("`{program} {}` failed: {why}{}", args.join(" "), blamed_line(&said, input));
         }
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }

@@ -161,6 +161,8 @@ fn write_job(job: &Path, args: &Args, podpath: &Path, modules: &Path, share: Opt
         None if args.arch == Architecture::HOST => env::current_dir()?,
         None => "/".into(),
     };
+    // As on a Kubernetes node. Nothing that the lab does would load it.
+    command += "modprobe br_netfilter\n";
     command += &format!("cd {} && exec {}\n", word(start.as_os_str()), shell_line(&args.command));
     Ok(fs::write(job.join("command"), command)?)
 }
