@@ -97,7 +97,8 @@ impl<'a> Case<'a> {
     }
 
     pub fn dropped_by_netfilter(&self) -> Option<Evidence> {
-        self.dropped_by(&["NETFILTER_DROP"], &["nf_hook_slow", "nft_do_chain", "nf_reinject", "nf_hook"])
+        // Newer kernels inline `nf_reinject` into `nfqnl_reinject`.
+        self.dropped_by(&["NETFILTER_DROP"], &["nf_hook", "nft_do_chain", "nf_reinject", "nfqnl_reinject"])
     }
 
     /// The receive that brought the packet into the namespace where its trail ends. None for a packet made there,
