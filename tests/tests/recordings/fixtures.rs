@@ -59,3 +59,15 @@ fn a_rule_is_named_that_was_read_only_between_its_drops() -> Result<()> {
     assert_eq!(list(&verdict["policies"]), ["shop/guard"]);
     Ok(())
 }
+
+/// From `verify no-endpoints-from-host`. A reject in OUTPUT has delivered its error by the time that the SYN is freed,
+/// and here no event follows.
+#[test]
+fn an_error_that_is_recorded_before_its_syn_is_the_refusal() -> Result<()> {
+    let report =
+        plain().report(&[fixture("../refused-at-once/node-a.podpath")], None, &["-o", "json"])?.json()?;
+    let mut verdicts = list(&report["flows"]).iter().map(|flow| &flow["verdict"]);
+    let verdict = verdicts.find(|verdict| verdict["cause"] == "no_endpoints");
+    assert!(verdict.is_some_and(|verdict| verdict["outcome"] == "refused"), "{report:#}");
+    Ok(())
+}

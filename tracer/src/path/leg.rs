@@ -18,6 +18,8 @@ pub struct Leg {
     pub last: Time,
     /// The sequence number of the client's SYN.
     pub isn: Option<u32>,
+    /// Where the first packet is an ICMP error: the sequence number that it quotes.
+    pub(super) refused: Option<u32>,
     /// The first and the highest sequence numbers, backward and forward.
     pub(super) sequences: [Option<(u32, u32)>; 2],
     pub(super) opening: Fingerprint,
@@ -72,6 +74,7 @@ impl Leg {
             first: time,
             last: time,
             isn: None,
+            refused: packet.error().and_then(|error| error.quoted_seq),
             sequences: [None; 2],
             opening: Fingerprint::of(packet),
             came_in: false,

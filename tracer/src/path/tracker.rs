@@ -144,7 +144,7 @@ impl Tracker {
         let &(id, key_is_forward) = self.bound.get(&key)?;
         let (leg, _) = self.legs.get(&id)?;
         let starts_anew = match packet.body {
-            Body::Tcp { seq, .. } => packet.is_syn() && leg.isn != Some(seq),
+            Body::Tcp { seq, .. } => packet.is_syn() && leg.isn.or(leg.refused) != Some(seq),
             _ => tuple.proto != Proto::TCP && event.time.since(leg.last) > DATAGRAM_IDLE,
         };
         (!starts_anew).then_some((id, same == key_is_forward))
