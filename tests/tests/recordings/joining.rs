@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use jiff::{SignedDuration, Timestamp};
 use podpath_lab::{Client, FABRIC, Pod, Seen, Wiring};
 use podpath_tests::pair::{CLOSED, OPEN, Pair, list, plain, verdict};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{Parts, report};
 
@@ -80,6 +80,28 @@ fn order_copies_and_clocks_change_no_verdict() -> Result<()> {
         assert_eq!(findings(&skewed.json()?), expected, "clocks {of_b} and {of_c} minutes ahead");
         assert!(!skewed.stderr.contains("overlap"), "{}", skewed.stderr);
     }
+    Ok(())
+}
+
+#[test]
+fn a_skipped_drop_probe_hides_no_arrival() -> Result<()> {
+    const LOSS: u8 = 5;
+    let (_pair, [a, b, c]) = recorded()?;
+    let losing = |file: &Path, events: u64, only_drops: bool| {
+        let mut parts = Parts::of(file)?;
+        let loss = json!({"from": 0, "to": 1_u64 << 40, "events": events, "why": "recursion", "only_drops": only_drops});
+        parts.frames.insert(1, (LOSS, serde_json::to_vec(&loss)?));
+        parts.write(file.with_extension(format!("{events}-{only_drops}.podpath")))
+    };
+    let is_lost = |a: &PathBuf, c: &PathBuf| -> Result<bool> {
+        let findings = findings(&report(&[a, &b, c])?.json()?);
+        Ok(findings.iter().any(|(verdict, ..)| verdict == "lost underlay a"))
+    };
+    assert!(is_lost(&a, &losing(&c, 50, true)?)?);
+    assert!(!is_lost(&a, &losing(&c, 1, false)?)?);
+    // The SYN was sent twice at least, so one unseen drop cannot account for it.
+    assert!(is_lost(&losing(&a, 1, true)?, &c)?);
+    assert!(!is_lost(&losing(&a, 50, true)?, &c)?);
     Ok(())
 }
 

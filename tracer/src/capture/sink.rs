@@ -117,8 +117,12 @@ impl Sink {
         }
         if self.lost_events != 0 {
             render::warn(format_args!(
-                "{} events were lost, and the recording says when. Narrower selectors leave fewer to keep up with.",
-                self.lost_events
+                "{} lost, and the recording says when. Narrower selectors leave fewer to keep up with.",
+                if self.lost_events == 1 {
+                    "1 event was".into()
+                } else {
+                    format!("{} events were", self.lost_events)
+                }
             ));
         }
         if let (Some(path), Some(size)) = (&self.path, size) {

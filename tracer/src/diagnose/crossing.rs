@@ -122,17 +122,20 @@ impl<'a> Crossing<'a> {
             return Err(Doubt::Partial);
         }
         let (first, last) = (trail.last_hop().since, step.event.time);
-        if flow.node(step.node).lost_during(first, last, LOSS_MARGIN) {
-            return Err(Doubt::EventsLost(flow.node(step.node).name.clone()));
+        let near = flow.node(step.node);
+        if near.lost_during(first, last, LOSS_MARGIN) || near.may_hide_drops(trail.last_hop()) {
+            return Err(Doubt::EventsLost(near.name.clone()));
         }
         let thinned = flow.is_thinned(far.id, step.direction);
         let there = |time: Time| scene.clocks.translate(time, step.node, far.id);
         let Some((first, last)) = there(first).zip(there(last)) else {
             return match () {
-                () if !far.node.losses.is_empty() => Err(Doubt::EventsLost(far.name().to_owned())),
+                () if far.node.losses.iter().any(|loss| !loss.only_drops) => {
+                    Err(Doubt::EventsLost(far.name().to_owned()))
+                }
                 () if thinned => Err(Doubt::Skipped),
                 () if !far.node.whole && far.time > far.node.until => Err(Doubt::NotThen),
-                () if far.node.apart_from(flow.node(step.node)) > MOST_SKEW => Err(Doubt::NotThen),
+                () if far.node.apart_from(near) > MOST_SKEW => Err(Doubt::NotThen),
                 () => Ok(Evidence::Inferred),
             };
         };

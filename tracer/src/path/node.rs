@@ -7,6 +7,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use jiff::{SignedDuration, Timestamp};
 
+use super::trail::Hop;
 use super::{Harm, Packet};
 use crate::recording::{
     Address, DropSite, Event, EventKind, Header, IfIndex, Link, Loss, NetnsId, Record, RouteKind, SiteId,
@@ -15,6 +16,8 @@ use crate::recording::{
 
 /// Loss records beyond this many are merged, which only widens what is in doubt.
 const MAX_LOSSES: usize = 4096;
+/// How long after its last hop a packet may still be dropped there.
+const LONGEST_QUEUEING: Duration = Duration::from_millis(50);
 const MAX_PEERS: usize = 16_384;
 
 /// A recording's position among those that are read together.
@@ -84,6 +87,7 @@ impl Node {
                     Some(last) if full => {
                         (last.from, last.to) = (last.from.min(loss.from), last.to.max(loss.to));
                         last.events = last.events.saturating_add(loss.events);
+                        last.only_drops &= loss.only_drops;
                     }
                     _ => self.losses.push(*loss),
                 }
@@ -188,9 +192,21 @@ impl Node {
         self.losses.iter().fold(0, |sum, loss| sum.saturating_add(loss.events))
     }
 
-    /// Whether events were lost at any time in this span, give or take `margin`.
+    /// Whether a packet's way may have holes at any time in this span, give or take `margin`.
     pub fn lost_during(&self, from: Time, to: Time, margin: Duration) -> bool {
-        self.losses.iter().any(|loss| loss.from <= to.plus(margin) && from <= loss.to.plus(margin))
+        self.losses_during(from, to, margin).any(|loss| !loss.only_drops)
+    }
+
+    /// Whether the drop probe was skipped so often that each transmission that passed here may have been dropped unseen.
+    pub fn may_hide_drops(&self, hop: Hop<'_>) -> bool {
+        let losses = self.losses_during(hop.since, hop.step.event.time, LONGEST_QUEUEING);
+        let missed =
+            losses.filter(|loss| loss.only_drops).fold(0, |sum: u64, loss| sum.saturating_add(loss.events));
+        missed >= u64::from(hop.count.max(1))
+    }
+
+    fn losses_during(&self, from: Time, to: Time, margin: Duration) -> impl Iterator<Item = &Loss> {
+        self.losses.iter().filter(move |loss| loss.from <= to.plus(margin) && from <= loss.to.plus(margin))
     }
 
     /// The largest packet that came in from this address, and when the last one of any size came. A network may

@@ -85,6 +85,9 @@ pub struct Loss {
     pub to: Time,
     pub events: u64,
     pub why: LossKind,
+    /// All were the drop probe's, so every packet that was received or sent is there.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub only_drops: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

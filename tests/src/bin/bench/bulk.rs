@@ -97,7 +97,7 @@ impl Transfer {
         let iperf3 = |place: &str, role: &[&str], ready| {
             let mut command = lab.at(place)?.command("iperf3");
             command.args(role).args(["--port", &port.to_string(), "--affinity", &last_core()?.to_string()]);
-            command.args(["--interval", "0", "--forceflush", "--logfile", "/dev/stderr"]);
+            command.args(["--forceflush", "--logfile", "/dev/stderr"]);
             Peer::start(command, ready, &lab.scratch().path().join(format!("iperf3-{place}.log")))
         };
         let server = iperf3("web", &["--server", "--one-off"], "listening")?;

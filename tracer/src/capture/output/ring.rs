@@ -139,7 +139,8 @@ impl Ring {
         let given_up = before.clamp(1, self.segments.len() - 1);
         let first = self.segments.get(given_up).copied().unwrap_or_default();
         let events = self.overwritten + self.segments.range(..given_up).map(|gone| gone.events).sum::<u64>();
-        let loss = Loss { from: Time(0), to: first.began, events, why: LossKind::Overwritten };
+        let loss =
+            Loss { from: Time(0), to: first.began, events, why: LossKind::Overwritten, only_drops: false };
         // It has no name until it is whole, so that a kill leaves nothing behind.
         let mut tape = Tape { file: tempfile::tempfile_in(folder_of(&self.path))?, length: 0 };
         tape.append(&open_segment(&self.header, &[Record::Loss(loss)])?.finish()?)?;

@@ -17,6 +17,7 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("probes.bpf.o");
 /// About 35,000 events. It is mapped twice, so it counts double as resident memory.
 const RING_BYTES: u32 = 8 << 20;
 const HOOK_CALLS: u32 = 2048;
+pub const DROP_PROGRAM: &str = "podpath_drop";
 
 pub struct Plan<'a> {
     pub types: &'a KernelTypes,
@@ -131,7 +132,7 @@ struct Tracepoint {
 const TRACEPOINTS: [Tracepoint; 3] = [
     Tracepoint { program: "podpath_receive", name: RECEIVE, sees: "Arriving packets" },
     Tracepoint { program: "podpath_send", name: SEND, sees: "Packets that are sent" },
-    Tracepoint { program: "podpath_drop", name: DROP, sees: "Drops" },
+    Tracepoint { program: DROP_PROGRAM, name: DROP, sees: "Drops" },
 ];
 
 #[derive(Debug)]

@@ -13,6 +13,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use anyhow::{Context, Result};
 use aya::Ebpf;
 use aya::maps::{HashMap, Map, MapData, MapError, PerCpuArray, RingBuf};
+use aya::programs::Program;
 use aya_log::EbpfLogger;
 use podpath_common::Lost;
 use tokio::io::Interest;
@@ -58,8 +59,12 @@ pub struct Probes {
     /// How many losses of each kind have been reported, and up to when.
     reported: [u64; Lost::ALL.len()],
     reported_until: Time,
-    /// The kernel's count of times that it skipped a probe. It goes when the probes do.
+    reported_drop_misses: u64,
+    /// The kernel's counts of times that it skipped a probe. They go when the probes do.
     misses: u64,
+    /// The drop probe's are kept apart. Any process may free a packet and be interrupted by another that is freed, so
+    /// a busy node has some, and they hide no packet's way.
+    drop_misses: u64,
     pub features: Features,
     /// What can't be seen, each as a sentence.
     pub limits: Vec<String>,
@@ -107,7 +112,9 @@ impl Probes {
             ebpf,
             reported: [0; Lost::ALL.len()],
             reported_until: Time(0),
+            reported_drop_misses: 0,
             misses: 0,
+            drop_misses: 0,
             features,
             limits,
         };
@@ -146,7 +153,6 @@ impl Probes {
     pub fn detach(&mut self) {
         self.count_misses();
         for (_, program) in self.ebpf.programs_mut() {
-            use aya::programs::Program;
             // A program that was never loaded has nothing to undo.
             let _ = match program {
                 Program::BtfTracePoint(program) => program.unload(),
@@ -161,6 +167,13 @@ impl Probes {
     fn report_losses(&mut self, clock: Clock, mut sink: impl FnMut(Record)) {
         let from = std::mem::replace(&mut self.reported_until, clock.now());
         self.count_misses();
+        let mut report = |total: u64, reported: &mut u64, why, only_drops| {
+            let events = total.saturating_sub(std::mem::replace(reported, total));
+            if events != 0 {
+                sink(Record::Loss(Loss { from, to: clock.now(), events, why, only_drops }));
+            }
+        };
+        report(self.drop_misses, &mut self.reported_drop_misses, LossKind::Recursion, true);
         for (lost, reported) in Lost::ALL.into_iter().zip(&mut self.reported) {
             let Ok(counts) = self.lost.get(&(lost as u32), 0) else { continue };
             let (why, more) = match lost {
@@ -169,21 +182,20 @@ impl Probes {
                 Lost::Unreadable => (LossKind::Unreadable, 0),
                 Lost::Flood => (LossKind::Flood, 0),
             };
-            let total = counts.iter().sum::<u64>() + more;
-            let events = total.saturating_sub(std::mem::replace(reported, total));
-            if events != 0 {
-                sink(Record::Loss(Loss { from, to: clock.now(), events, why }));
-            }
+            report(counts.iter().sum::<u64>() + more, reported, why, false);
         }
     }
 
     fn count_misses(&mut self) {
-        let misses = self.ebpf.programs().filter_map(|(_, program)| {
+        let misses = |program: &Program| {
             let info = format!("/proc/self/fdinfo/{}", program.fd().ok()?.as_fd().as_raw_fd());
             let info = std::fs::read_to_string(info).ok()?;
             info.lines().find_map(|line| line.strip_prefix("recursion_misses:")?.trim().parse::<u64>().ok())
-        });
-        self.misses = self.misses.max(misses.sum());
+        };
+        let others = self.ebpf.programs().filter(|&(name, _)| name != load::DROP_PROGRAM);
+        self.misses = self.misses.max(others.filter_map(|(_, program)| misses(program)).sum());
+        self.drop_misses =
+            self.drop_misses.max(self.ebpf.program(load::DROP_PROGRAM).and_then(misses).unwrap_or(0));
     }
 }
 

@@ -50,6 +50,7 @@ pub fn verdict(scene: Scene<'_>, flow: &Flow<'_>, failure: &Failure<'_>) -> Verd
 
 pub fn is_complete(case: &Case<'_>) -> bool {
     !case.node.lost_during(case.trail.last_hop().since, case.last.event.time, LOSS_MARGIN)
+        && !case.node.may_hide_drops(case.trail.last_hop())
 }
 
 /// As in `The request to 10.42.0.7:80, for node-b, was dropped on node-a by …`.

@@ -62,6 +62,7 @@ fn silence(scene: Scene<'_>, flow: &Flow<'_>, trail: &Trail<'_>, waited: Duratio
     if waited < PATIENCE
         || !watched
         || node.lost_during(last.event.time, last.event.time.plus(waited), Duration::ZERO)
+        || node.may_hide_drops(trail.last_hop())
     {
         let summary = format!(
             "{} reached {}, and the recording does not show whether it was answered.",
