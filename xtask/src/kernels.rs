@@ -47,7 +47,7 @@ const GUESTS: [Guest; 4] = [
     Guest { kernel: Kernel::V5_10, hardened: false, scenarios: ALL },
     Guest { kernel: Kernel::V5_10, hardened: true, scenarios: UNNAMED },
     Guest { kernel: Kernel::V6_1, hardened: false, scenarios: CORE },
-    Guest { kernel: Kernel::V6_12, hardened: true, scenarios: CORE },
+    Guest { kernel: Kernel::V6_12, hardened: true, scenarios: &["core", "conntrack-clash"] },
 ];
 
 pub fn run(args: Args) -> Result<ExitCode> {
