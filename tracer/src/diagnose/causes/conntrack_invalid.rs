@@ -12,7 +12,8 @@ const LOOSE: &str = "net.netfilter.nf_conntrack_tcp_loose";
 
 pub fn find(case: &Case<'_>) -> Option<Finding> {
     let (dialled, seen) = (case.flow.tuple(), case.last.packet.tuple);
-    let at_client = case.trail.fate == Fate::Arrived || case.dropped_by(&["NO_SOCKET"], &["tcp_v"]).is_some();
+    let at_client =
+        case.trail.fate == Fate::Arrived || case.dropped_by(&["NO_SOCKET"], &["tcp_v", "__udp"]).is_some();
     let reset_it = case
         .flow
         .sent(Direction::Request)
