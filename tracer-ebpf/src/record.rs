@@ -50,6 +50,11 @@ impl Sighting {
     }
 }
 
+#[inline(always)]
+pub fn is_in_scope(netns: u32) -> bool {
+    netns == settings().netns || PODS.get_ptr(netns).is_some()
+}
+
 #[inline(never)]
 pub fn record(skb: Skb, sighting: &Sighting) {
     let (netns, device) = match sighting.kind {
@@ -57,7 +62,7 @@ pub fn record(skb: Skb, sighting: &Sighting) {
         Kind::Drop => skb.last_place(),
         Kind::HookEntry | Kind::HookVerdict => (sighting.netns, skb.device_index()),
     };
-    if netns != settings().netns && PODS.get_ptr(netns).is_none() {
+    if !is_in_scope(netns) {
         return;
     }
     let Some((slot, claimed)) = claim(sighting.kind) else { return ring::count(Lost::Recursion) };

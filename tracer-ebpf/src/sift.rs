@@ -4,7 +4,7 @@
 use podpath_common::{Kind, mix, proto};
 
 use crate::kernel::{blurred, opaque, sieve};
-use crate::record::{Sighting, record};
+use crate::record::{Sighting, is_in_scope, record};
 use crate::skb::{ETH_IPV4, IPV4, PLAIN_IPV4, Skb, Span, UDP, VXLAN_AND_ETHERNET, high};
 use crate::{budget, followed, glance};
 
@@ -107,7 +107,7 @@ pub fn sight(skb: Skb, kind: Kind) {
                 let (netns, device) = skb.place();
                 let point = u64::from(netns) << 32 | u64::from(device) << 2;
                 bucket = packet.key(mix(0, point | (kind as u64) << 1 | u64::from(is_tunnel)));
-                if budget::refuses(bucket) {
+                if budget::refuses(bucket) || !is_in_scope(netns) {
                     return;
                 }
             }

@@ -29,7 +29,7 @@ pub fn run(Args { words }: Args) -> Result<ExitCode> {
     let bench = build::target().join("debug/bench");
     let podpath = build::podpath(Profile::Release)?;
     if words == ["pwru"] {
-        let script = r#"cp "$0" /run/podpath && exec "$1" pwru"#;
+        let script = &format!(r#"cp "$0" {} && exec "$1" pwru"#, vm::PROGRAMS);
         let (pwru, bench) = (pwru()?, bench.to_string_lossy());
         let guest = vm::Args::new(Kernel::V6_12, &["sh", "-c", script, &pwru.to_string_lossy(), &bench]);
         return vm::boot(&guest, &podpath).map(ExitCode::from);

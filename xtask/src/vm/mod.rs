@@ -18,8 +18,8 @@ use crate::debian::Release;
 use crate::install;
 use crate::process::{Run, search_path, shell_line};
 
-/// Where the guest keeps podpath: in memory, for it starts many times.
-const PROGRAMS: &str = "/run/podpath";
+/// Where the guest keeps podpath: in memory, for it starts many times. Not under /run, which some tests replace.
+pub const PROGRAMS: &str = "/podpath-bin";
 const DEFAULT_LIMIT: u32 = 7200;
 const DEFAULT_CPUS: u8 = 2;
 /// How timeout(1) says that the limit was reached.
