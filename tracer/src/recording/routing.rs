@@ -47,7 +47,7 @@ impl<'a> Routed<'a> {
 
 impl Snapshot {
     /// The routing as it would be without one route.
-    pub(crate) fn without_route(&self, route: &Route) -> Self {
+    pub fn without_route(&self, route: &Route) -> Self {
         let routes = self.routes.iter().filter(|other| *other != route).cloned().collect();
         Self { routes, routing_rules: self.routing_rules.clone(), ..Self::default() }
     }
