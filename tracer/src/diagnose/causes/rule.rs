@@ -50,7 +50,8 @@ pub fn find(case: &Case<'_>) -> Option<Finding> {
 /// The kernel says that netfilter dropped it, and no one rule can be named.
 pub fn find_unnamed(case: &Case<'_>) -> Option<Finding> {
     let evidence = evidence(case)?;
-    let replayed = replays(case).next();
+    let mut replays = replays(case);
+    let replayed = replays.next();
     let counted = |ending: &Ending| {
         ending.rule.as_ref().is_some_and(|rule| rule.counter_delta.is_some_and(|delta| delta > 0))
     };
@@ -66,7 +67,7 @@ pub fn find_unnamed(case: &Case<'_>) -> Option<Finding> {
             "The recording has no rules for that namespace: it was gone before they could be read.",
         ));
     };
-    let by_others = || replays(case).skip(1).find_map(|other| by_exact_count(case, &other));
+    let by_others = || replays.find_map(|other| by_exact_count(case, &other));
     if let Some(finding) = by_exact_count(case, &replayed).or_else(by_others) {
         return Some(finding);
     }
