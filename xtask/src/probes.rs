@@ -46,7 +46,7 @@ pub fn build() -> Result<()> {
     linker.push(bpf_linker()?);
     cargo("rustc")?.args(["--bin", "probes", "--"]).arg(linker).arg("-Clink-arg=--btf").run()?;
     let object = stripped(&target().join("probes").join(TARGET).join("release/probes"))?;
-    for path in source_folders()? {
+    for path in source_folders()?.into_iter().chain([cargo_home()?]) {
         let path = path.to_string_lossy();
         let is_named = object.windows(path.len()).any(|bytes| bytes == path.as_bytes());
         ensure!(!is_named, "the object names {path}, a folder of this machine");
