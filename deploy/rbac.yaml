@@ -1,4 +1,5 @@
 # The least that `podpath check` needs, for the group "podpath". Change the subjects to your own.
+# `podpath can-reach` needs only the ClusterRole, which is read-only.
 # Whoever may create pods in kube-system can become root on every node, so grant this as you would that.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -13,6 +14,25 @@ rules:
     verbs: [list]
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
+    verbs: [list]
+  # Optional: the other kinds of policy, and what they refer to.
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    verbs: [list]
+  - apiGroups: [crd.projectcalico.org, projectcalico.org]
+    resources:
+      [globalnetworkpolicies, networkpolicies, stagedglobalnetworkpolicies, stagednetworkpolicies,
+       stagedkubernetesnetworkpolicies, tiers, hostendpoints, globalnetworksets, networksets, ippools,
+       felixconfigurations, clusterinformations]
+    verbs: [list]
+  - apiGroups: [policy.networking.k8s.io]
+    resources: [adminnetworkpolicies, baselineadminnetworkpolicies, clusternetworkpolicies]
+    verbs: [list]
+  - apiGroups: [cilium.io]
+    resources: [ciliumnetworkpolicies, ciliumclusterwidenetworkpolicies]
+    verbs: [list]
+  - apiGroups: [crd.antrea.io]
+    resources: [networkpolicies, clusternetworkpolicies]
     verbs: [list]
   # For the targets metrics, apiservice/… and cluster.
   - apiGroups: [apiregistration.k8s.io]

@@ -1,4 +1,4 @@
-//! The token bucket that thins bulk flows and floods. Its whole state is one time, so that CPUs can share it
+//! The token bucket that rate-limits bulk flows and floods. Its whole state is one time, so that CPUs can share it
 //! without a lock: a race lets one packet too many through, and no more.
 
 pub const BURST: u32 = 32;
@@ -11,12 +11,12 @@ pub struct Rate {
 }
 
 impl Rate {
-    /// For like packets at one point.
+    /// For packets of one flow and class at one point.
     pub const POINT: Self = Self { burst: BURST as u64, refill_ns: REFILL_MS as u64 * 1_000_000 };
-    /// For all flows between two addresses at one point, while the ring is short of room.
+    /// For all flows between two addresses at one point, while the ring is nearly full.
     pub const CROWDED: Self = Self { burst: 64, refill_ns: 10_000_000 };
 
-    /// Takes a token from a bucket that is full again at `full_at`, and gives the new such time.
+    /// Takes a token from a bucket that is full again at `full_at`, and returns the new `full_at`.
     #[inline(always)]
     pub fn take(self, full_at: u64, now: u64) -> Option<u64> {
         (full_at <= now + (self.burst - 1) * self.refill_ns).then(|| full_at.max(now) + self.refill_ns)

@@ -5,7 +5,7 @@ use crate::Tuple;
 /// Room for a TCP header with options inside two IPv6 tunnels.
 pub const MAX_HEADERS: usize = 256;
 
-/// A kernel function's name, ended by a zero.
+/// A kernel function's name, terminated by a zero.
 pub type SiteName = [u8; 64];
 
 /// One record of the ring. The packet's headers follow it, and end where the record does.
@@ -14,7 +14,7 @@ pub type SiteName = [u8; 64];
 pub struct RawEvent {
     /// `CLOCK_MONOTONIC`, in nanoseconds.
     pub time: u64,
-    /// Who called `kfree_skb`. A kernel address, which must not reach a recording.
+    /// The caller of `kfree_skb`. A kernel address, which must not reach a recording.
     pub location: u64,
     pub reason: u32,
     pub netns: u32,

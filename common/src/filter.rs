@@ -1,7 +1,7 @@
 //! The filter as look-up tables, so that a packet costs the same however many selectors there are.
 //!
 //! Each selector owns a bit. For every byte of an address, a port and the protocol, a column says which
-//! selectors allow that byte's value; a selector holds where its bit survives the AND of all its columns.
+//! selectors allow that byte's value; a selector matches if its bit is set in the AND of all its columns.
 
 use crate::Tuple;
 
@@ -61,7 +61,7 @@ impl Tables {
     /// Whether a packet or its reverse matches, given what its addresses allow. Without `ports`, as in a
     /// later fragment, any port may be meant.
     #[inline(always)]
-    pub fn admits(&self, src: u64, dst: u64, proto: u8, ports: Option<(u16, u16)>) -> bool {
+    pub fn allows(&self, src: u64, dst: u64, proto: u8, ports: Option<(u16, u16)>) -> bool {
         if (src | dst) & self.to == 0 {
             return false;
         }
@@ -81,7 +81,7 @@ impl Tables {
         } else {
             (self.by_v6(tuple.src), self.by_v6(tuple.dst))
         };
-        self.admits(src, dst, tuple.proto, has_ports.then_some((tuple.sport, tuple.dport)))
+        self.allows(src, dst, tuple.proto, has_ports.then_some((tuple.sport, tuple.dport)))
     }
 }
 

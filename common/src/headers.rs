@@ -1,5 +1,5 @@
 //! Walks a packet's headers, one IP layer a step: through tunnels and into an ICMP error's quote. It finds
-//! each layer's tuple, and where the headers end, for nothing after that may leave the kernel.
+//! each layer's tuple, and where the headers end, because nothing after that may leave the kernel.
 
 use core::hint::black_box;
 
@@ -21,7 +21,7 @@ pub struct Window(pub [u8; MAX_HEADERS + IPV6]);
 impl Window {
     #[inline(always)]
     fn at(&self, offset: usize) -> Bytes<'_> {
-        // The compiler would drop a mask that it can prove needless, but the verifier can't follow the proof.
+        // The compiler would drop a mask that it can prove unnecessary, but the verifier can't follow the proof.
         let offset = black_box(offset) % MAX_HEADERS;
         Bytes(self.0[offset..].first_chunk().unwrap_or(&[0; IPV6]))
     }
@@ -73,7 +73,7 @@ pub struct Walk {
     next: usize,
     /// Where the headers found so far end.
     pub end: usize,
-    /// Stands for the tuples of all layers so far.
+    /// A hash of the tuples of all layers so far.
     pub key: u64,
     /// The latest layer's.
     pub tuple: Tuple,
@@ -116,7 +116,9 @@ impl Walk {
     pub fn step(&mut self, window: &Window, tables: &Tables) -> bool {
         let version = core::mem::take(&mut self.version);
         let ip = window.at(self.next);
-        if !self.holds(self.next + if version == 4 { IPV4 } else { IPV6 }) || ip.0[0] >> 4 != version {
+        if !self.check_available(self.next + if version == 4 { IPV4 } else { IPV6 })
+            || ip.0[0] >> 4 != version
+        {
             return false;
         }
         self.blind = false;
@@ -131,8 +133,9 @@ impl Walk {
         true
     }
 
+    /// Whether the packet's bytes up to `end` are in the window. If not, it sets `cut_short`.
     #[inline(always)]
-    fn holds(&mut self, end: usize) -> bool {
+    fn check_available(&mut self, end: usize) -> bool {
         if end > self.available {
             self.cut_short = true;
         }
@@ -163,7 +166,7 @@ impl Walk {
             if !proto::is_extension(kind) {
                 return true;
             }
-            if !self.holds(self.end + SHORT) {
+            if !self.check_available(self.end + SHORT) {
                 return false;
             }
             let extension = window.at(self.end);
@@ -190,7 +193,7 @@ impl Walk {
             proto::ICMP | proto::ICMPV6 => self.icmp(start, header),
             proto::TCP | proto::UDP | proto::SCTP => {
                 self.end = start + SHORT;
-                if !self.holds(start + 4) {
+                if !self.check_available(start + 4) {
                     return;
                 }
                 self.has_ports = true;
@@ -209,7 +212,7 @@ impl Walk {
     #[inline(always)]
     fn tcp(&mut self, start: usize, header: Bytes<'_>) {
         self.end = start + TCP;
-        if !self.holds(start + TCP) {
+        if !self.check_available(start + TCP) {
             return;
         }
         self.end = start + TCP.max((header.byte(12) >> 4) * 4);
@@ -224,7 +227,7 @@ impl Walk {
     #[inline(always)]
     fn icmp(&mut self, start: usize, header: Bytes<'_>) {
         self.end = start + SHORT;
-        if !self.holds(start + SHORT) {
+        if !self.check_available(start + SHORT) {
             return;
         }
         self.has_ports = true;
@@ -245,12 +248,12 @@ impl Walk {
     }
 
     /// Anybody may send anything to a tunnel's port. So what follows UDP counts as header only once the
-    /// next step has found the IP header that it promises.
+    /// next step has found the expected IP header.
     #[inline(always)]
     fn vxlan(&mut self, start: usize, udp: Bytes<'_>) {
         const HAS_VNI: u8 = 0x08;
         self.blind = self.quoted;
-        if !self.holds(start + VXLAN_AND_ETHERNET) || udp.0[SHORT] & HAS_VNI == 0 {
+        if !self.check_available(start + VXLAN_AND_ETHERNET) || udp.0[SHORT] & HAS_VNI == 0 {
             return;
         }
         match u16::from_be(udp.half(SHORT + VXLAN_AND_ETHERNET - 2)) {

@@ -9,14 +9,16 @@ mod budget;
 mod event;
 mod filter;
 mod headers;
+mod prefilter;
+mod released;
 mod settings;
-mod sieve;
 mod tuple;
 
 pub use budget::{BURST, REFILL_MS, Rate};
 pub use event::{Kind, Lost, MAX_HEADERS, RawEvent, SiteName, Verdict};
 pub use filter::{Column, Tables};
 pub use headers::{Class, Walk, Window};
+pub use prefilter::{Prefilter, Role};
+pub use released::Sieve;
 pub use settings::{ABSENT, Access, Layout, Settings};
-pub use sieve::{Role, Sieve};
 pub use tuple::{Tuple, mix, proto};

@@ -33,7 +33,7 @@ impl Settings {
 #[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Access {
-    /// Nothing. A kprobe's arguments are mere numbers to the verifier.
+    /// Nothing. A kprobe's arguments are only scalars to the verifier.
     Helper,
     /// The fields of the skb and its device. Any kernel with BTF tracepoints allows that.
     Fields,

@@ -46,20 +46,20 @@ impl Tuple {
     pub const IPV4: u16 = 2;
     pub const IPV6: u16 = 10;
 
-    /// Stands for the two addresses, in either order.
+    /// A hash of the two addresses, in either order.
     #[inline(always)]
     pub fn pair_key(&self) -> u64 {
         address_key(&self.src).wrapping_add(address_key(&self.dst))
     }
 
-    /// Stands for the flow, in either direction.
+    /// A hash of the flow, in either direction.
     #[inline(always)]
     pub fn flow_key(&self) -> u64 {
         let (source, destination) = self.ends();
         source.wrapping_add(destination)
     }
 
-    /// Stands for the flow in this direction.
+    /// A hash of the flow in this direction.
     #[inline(always)]
     pub fn directed_key(&self) -> u64 {
         let (source, destination) = self.ends();
@@ -80,7 +80,7 @@ fn address_key(address: &[u32; 4]) -> u64 {
     mix(mix(1, half(address[0], address[1])), half(address[2], address[3]))
 }
 
-/// Folds a value into a 64-bit key. Keys stand in for tuples in the probes' maps, being cheaper to look up.
+/// Folds a value into a 64-bit key. The probes' maps use keys, which are cheaper to look up than tuples.
 #[inline(always)]
 pub fn mix(key: u64, value: u64) -> u64 {
     let product = (key ^ value).wrapping_mul(0x9e37_79b9_7f4a_7c15);

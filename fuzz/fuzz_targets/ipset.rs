@@ -3,7 +3,7 @@
 #![no_main]
 
 use podpath_fuzz::read_and_replay;
-use podpath_fuzz::recording::DumpSource;
+use podpath_recording::DumpSource;
 
 const RULES: &[u8] = b"*raw
 -A PREROUTING -m set --match-set s src -j MARK --set-mark 1

@@ -3,8 +3,8 @@
 
 #![no_main]
 
-use podpath_fuzz::netfilter::Ruleset;
-use podpath_fuzz::recording::{Reader, Record, RouteQuery};
+use podpath_netfilter::Ruleset;
+use podpath_recording::{Reader, Record, RouteQuery};
 
 const ZSTD: &[u8] = b"\x28\xb5\x2f\xfd";
 

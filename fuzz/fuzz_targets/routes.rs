@@ -2,9 +2,9 @@
 
 #![no_main]
 
-use podpath_fuzz::netfilter::{decode, parse_routes};
 use podpath_fuzz::read_and_replay;
-use podpath_fuzz::recording::DumpSource;
+use podpath_netfilter::{decode, parse_routes};
+use podpath_recording::DumpSource;
 
 const RULES: &str = "table inet t {
 chain a { type filter hook prerouting priority 0; fib saddr . mark . iif oif missing drop; }

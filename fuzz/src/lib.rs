@@ -1,20 +1,16 @@
-//! What the fuzzers share. The two modules under test are compiled from podpath's own sources, which spares
-//! instrumenting its Kubernetes client and BPF loader.
+//! What the fuzzers share.
 //!
 //! `RUSTC_BOOTSTRAP=1 cargo fuzz run -s none -a nftables fuzz/corpus/nftables tests/tests/explain/dumps`
 
-#[path = "../../tracer/src/netfilter/mod.rs"]
-pub mod netfilter;
-#[path = "../../tracer/src/recording/mod.rs"]
-pub mod recording;
-
-use netfilter::{ObservedDrop, Query, Ruleset, SavedFile, Tracking, Way, blame};
-use recording::{CtState, Dump, DumpSource, Firewall, Proto, Snapshot, Tuple};
+use podpath_netfilter::{ObservedDrop, Query, Ruleset, SavedFile, Tracking, Way, blame};
+use podpath_recording::{CtState, Dump, DumpSource, Firewall, Proto, Snapshot, Tuple};
 
 /// Reads the texts as `explain` does and as `report` does, and replays packets through what comes of it.
 pub fn read_and_replay(dumps: &[(DumpSource, &[u8])], host: Option<&Snapshot>) {
-    let dumps: Vec<Dump> =
-        dumps.iter().map(|&(source, bytes)| Dump { source, text: netfilter::decode(bytes) }).collect();
+    let dumps: Vec<Dump> = dumps
+        .iter()
+        .map(|&(source, bytes)| Dump { source, text: podpath_netfilter::decode(bytes) })
+        .collect();
     let files: Vec<_> =
         dumps.iter().map(|dump| SavedFile { name: "it".into(), text: dump.text.clone() }).collect();
     let recorded = Ruleset::from_firewall(&Firewall { dumps, unread: Vec::new() });

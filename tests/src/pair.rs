@@ -74,7 +74,8 @@ pub fn records(file: impl AsRef<Path>) -> Result<Vec<Value>> {
 #[track_caller]
 pub fn assert_refused(run: &Finished, words: &[&str]) {
     assert_eq!(run.status.code(), Some(2), "{run:?}");
-    assert_eq!(run.stdout, "", "{run:?}");
+    let is_error = |json: Value| json["error"].is_string() && json["flows"].is_null();
+    assert!(run.stdout.is_empty() || run.json().is_ok_and(is_error), "{run:?}");
     let openings = ["podpath:", "error:", "thread "];
     let messages = run.stderr.lines().filter(|line| openings.iter().any(|opening| line.starts_with(opening)));
     assert_eq!(messages.count(), 1, "{}", run.stderr);

@@ -13,13 +13,13 @@ struct Bucket {
     skipped: u64,
 }
 
-/// A bucket that is pushed out starts full again, which only records more.
+/// A bucket that is evicted starts full again, which only records more.
 #[map]
 static BUCKETS: LruHashMap<u64, Bucket> = LruHashMap::with_max_entries(32 << 10, 0);
 
 /// Whether a point's bucket exists and is empty. If so, the packet is counted as skipped.
 #[inline(always)]
-pub fn refuses(key: u64) -> bool {
+pub fn skip_if_empty(key: u64) -> bool {
     let Some(bucket) = BUCKETS.get_ptr_mut(key) else { return false };
     // SAFETY: a map's value stays readable while the probe runs, and the helper has no arguments.
     unsafe {
@@ -31,7 +31,7 @@ pub fn refuses(key: u64) -> bool {
     }
 }
 
-/// If the bucket has a token: how many packets it has refused since it last had one.
+/// If the bucket has a token: how many packets were skipped since it last had one.
 #[inline(always)]
 pub fn take(key: u64, rate: Rate, now: u64) -> Option<u32> {
     let Some(bucket) = BUCKETS.get_ptr_mut(key) else {

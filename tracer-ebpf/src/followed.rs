@@ -1,4 +1,4 @@
-//! Flows that match the filter only by another name. NAT hides a flow from the filter wherever its packets
+//! Flows that match the filter only before or after NAT. NAT hides a flow from the filter wherever its packets
 //! carry no conntrack entry of their own: on receive, and inside a tunnel. So its other tuple is kept here.
 
 use aya_ebpf::macros::map;
@@ -29,26 +29,26 @@ fn pair(tuple: &Tuple) -> u32 {
 }
 
 #[inline(always)]
-pub fn may_have(pair: u32) -> bool {
+pub fn may_contain(pair: u32) -> bool {
     // SAFETY: the index is within the array, and a byte can't be torn.
     unsafe { mark(pair).read_volatile() != 0 }
 }
 
-/// A packet without ports, such as a later fragment, is known by its addresses alone.
+/// A packet without ports, such as a later fragment, is matched by its addresses only.
 #[inline(always)]
-pub fn has(tuple: &Tuple, has_ports: bool) -> bool {
-    may_have(pair(tuple)) && knows(if has_ports { tuple.flow_key() } else { tuple.pair_key() })
+pub fn contains(tuple: &Tuple, has_ports: bool) -> bool {
+    may_contain(pair(tuple)) && contains_key(if has_ports { tuple.flow_key() } else { tuple.pair_key() })
 }
 
 #[inline(always)]
-fn knows(key: u64) -> bool {
+fn contains_key(key: u64) -> bool {
     FOLLOWED.get_ptr(key).is_some()
 }
 
 #[inline(always)]
 pub fn add(tuple: &Tuple) {
     let remember = |key| {
-        if !knows(key) {
+        if !contains_key(key) {
             // The flow's next packet tries again.
             let _ = FOLLOWED.insert(key, 1, 0);
         }
@@ -57,6 +57,6 @@ pub fn add(tuple: &Tuple) {
     if tuple.proto != proto::TCP {
         remember(tuple.pair_key());
     }
-    // SAFETY: as in `may_have`.
+    // SAFETY: as in `may_contain`.
     unsafe { mark(pair(tuple)).write_volatile(1) }
 }

@@ -8,26 +8,26 @@ use aya_ebpf::maps::LruHashMap;
 use aya_ebpf::programs::{FEntryContext, FExitContext, ProbeContext, RetProbeContext};
 use podpath_common::{Kind, Tuple, Verdict};
 
-use crate::glance;
+use crate::exact_filter;
 use crate::kernel::{layout, peek_field};
-use crate::record::{Sighting, record};
+use crate::record::{ProbeArgs, record};
 use crate::ring::{self, Entry};
 use crate::skb::{Skb, netns_of};
 
 /// The entry event of each call that has not returned. A dropped packet is freed before the call returns, so
-/// its verdict is told with this. Userspace sets the size.
+/// its verdict is reported from this copy. Userspace sets the size.
 #[map]
 static HOOK_CALLS: LruHashMap<u64, Entry> = LruHashMap::with_max_entries(0, 0);
 
 #[fentry(function = "nf_hook_slow")]
 fn podpath_fentry(context: FEntryContext) -> i32 {
-    sight(Kind::HookEntry, Skb::new(context.arg(0)), context.arg(1));
+    observe(Kind::HookEntry, Skb::new(context.arg(0)), context.arg(1));
     0
 }
 
 #[fexit(function = "nf_hook_slow")]
 fn podpath_fexit(context: FExitContext) -> i32 {
-    leave(Skb::new(context.arg(0)), context.arg(1), context.arg(4));
+    on_return(Skb::new(context.arg(0)), context.arg(1), context.arg(4));
     0
 }
 
@@ -55,7 +55,7 @@ fn podpath_kprobe(context: ProbeContext) -> u32 {
     let registers = context.as_ptr() as usize;
     let call =
         [layout().regs_first, layout().regs_second].map(|offset| peek_field::<usize>(registers, offset));
-    sight(Kind::HookEntry, Skb::new(call[0]), call[1]);
+    observe(Kind::HookEntry, Skb::new(call[0]), call[1]);
     push_arguments(call[0], call[1]);
     0
 }
@@ -82,7 +82,7 @@ fn podpath_kret(context: RetProbeContext) -> u32 {
     if arguments.depth != 0 {
         let [skb, state] = arguments.calls[arguments.depth % NESTING];
         arguments.depth -= 1;
-        leave(
+        on_return(
             Skb::new(skb),
             state,
             peek_field::<u32>(context.as_ptr() as usize, layout().regs_result) as i32,
@@ -91,15 +91,15 @@ fn podpath_kret(context: RetProbeContext) -> u32 {
     0
 }
 
-/// The hook's state is on the caller's stack, so its address tells the calls in progress apart.
+/// The hook's state is on the caller's stack, so its address identifies a call in progress.
 #[inline(always)]
 fn call_key(state: usize) -> u64 {
     state as u64
 }
 
 #[inline(always)]
-fn sight(kind: Kind, skb: Skb, state: usize) {
-    if !glance::may_match(skb, kind) {
+fn observe(kind: Kind, skb: Skb, state: usize) {
+    if !exact_filter::may_match(skb, kind) {
         return;
     }
     let layout = layout();
@@ -107,18 +107,18 @@ fn sight(kind: Kind, skb: Skb, state: usize) {
     if matches!(peek_field::<u8>(state, layout.hook_family).into(), Tuple::IPV4 | Tuple::IPV6) {
         let hook = peek_field::<u8>(state, layout.hook_number).into();
         let netns = netns_of(peek_field(state, layout.hook_net));
-        record(skb, &Sighting { hook, netns, key: call_key(state), ..Sighting::of(kind) });
+        record(skb, &ProbeArgs { hook, netns, key: call_key(state), ..ProbeArgs::of(kind) });
     }
 }
 
 #[inline(always)]
-pub fn keep(call: u64, entry: &Entry) {
+pub fn save_entry(call: u64, entry: &Entry) {
     // Without it the verdict is missing, but the drop event is not.
     let _ = HOOK_CALLS.insert(call, entry, 0);
 }
 
 #[inline(always)]
-fn leave(skb: Skb, state: usize, result: i32) {
+fn on_return(skb: Skb, state: usize, result: i32) {
     let call = call_key(state);
     if let Some(entry) = HOOK_CALLS.get_ptr_mut(call) {
         if result != 1 {
@@ -132,6 +132,6 @@ fn leave(skb: Skb, state: usize, result: i32) {
         let _ = HOOK_CALLS.remove(call);
     }
     if result == 1 {
-        sight(Kind::HookVerdict, skb, state);
+        observe(Kind::HookVerdict, skb, state);
     }
 }

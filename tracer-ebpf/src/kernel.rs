@@ -4,7 +4,7 @@ use core::arch::asm;
 use core::mem::MaybeUninit;
 
 use aya_ebpf::helpers::generated::bpf_probe_read_kernel;
-use podpath_common::{ABSENT, Access, Layout, Settings, Sieve, Tables};
+use podpath_common::{ABSENT, Access, Layout, Prefilter, Settings, Tables};
 
 #[unsafe(no_mangle)]
 static SETTINGS: Settings = Settings::UNSET;
@@ -12,12 +12,13 @@ static SETTINGS: Settings = Settings::UNSET;
 #[unsafe(no_mangle)]
 static FILTER: Tables = Tables::EMPTY;
 
+/// Userspace finds the prefilter by this name.
 #[unsafe(no_mangle)]
-static SIEVE: Sieve = Sieve::EMPTY;
+static SIEVE: Prefilter = Prefilter::EMPTY;
 
 #[inline(always)]
 pub fn settings() -> &'static Settings {
-    rewritten(&SETTINGS)
+    set_by_loader(&SETTINGS)
 }
 
 #[inline(always)]
@@ -27,17 +28,17 @@ pub fn layout() -> &'static Layout {
 
 #[inline(always)]
 pub fn filter() -> &'static Tables {
-    rewritten(&FILTER)
+    set_by_loader(&FILTER)
 }
 
 #[inline(always)]
-pub fn sieve() -> &'static Sieve {
-    rewritten(&SIEVE)
+pub fn prefilter() -> &'static Prefilter {
+    set_by_loader(&SIEVE)
 }
 
 /// Keeps the compiler from using the value that a static has in the source.
 #[inline(always)]
-fn rewritten<T>(value: &'static T) -> &'static T {
+fn set_by_loader<T>(value: &'static T) -> &'static T {
     let pointer = opaque(core::ptr::from_ref(value) as usize);
     // SAFETY: the address is unchanged, and the loader wrote a `T` there before the probe first ran.
     unsafe { &*(pointer as *const T) }
@@ -51,9 +52,9 @@ pub fn opaque(mut value: usize) -> usize {
     value
 }
 
-/// Hides a value from the verifier, which would otherwise check all that follows once for each thing that it knows of it.
+/// Hides a value from the verifier, which would otherwise check the code that follows once for each possible state.
 #[inline(always)]
-pub fn blurred(value: u64) -> u64 {
+pub fn hide_from_verifier(value: u64) -> u64 {
     #[unsafe(no_mangle)]
     static mut ZERO: u64 = 0;
     // SAFETY: nothing writes to it.
@@ -114,6 +115,6 @@ pub fn optional_field<T: Plain + Default>(base: usize, offset: u32) -> T {
 
 #[inline(always)]
 pub fn load<T: Plain>(address: usize) -> T {
-    // SAFETY: the verifier admits the load only if it can make a fault yield zero. BPF needs no alignment.
+    // SAFETY: the verifier allows the load only if it can make a fault yield zero. BPF needs no alignment.
     unsafe { (address as *const T).read_volatile() }
 }

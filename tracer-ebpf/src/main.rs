@@ -1,19 +1,19 @@
-//! The probes. Each glances at the packet, and leaves at once unless the filter may match it.
+//! The probes. Each reads a few header fields, and returns at once unless the filter may match the packet.
 //!
-//! The object holds nothing of any architecture or kernel: userspace supplies every offset.
+//! The object is not specific to any architecture or kernel: userspace supplies every offset.
 
 #![no_std]
 #![no_main]
 #![feature(asm_experimental_arch)]
 
 mod budget;
+mod exact_filter;
+mod fast_path;
 mod followed;
-mod glance;
 mod hooks;
 mod kernel;
 mod record;
 mod ring;
-mod sift;
 mod skb;
 
 use aya_ebpf::macros::btf_tracepoint;
@@ -21,20 +21,20 @@ use aya_ebpf::programs::BtfTracePointContext;
 use podpath_common::Kind;
 
 use crate::kernel::settings;
-use crate::record::{Sighting, record};
+use crate::record::{ProbeArgs, record};
 use crate::skb::Skb;
 
 /// Without this probe, nothing is seen to arrive. Every kernel with BTF has the tracepoint.
 #[btf_tracepoint(function = "netif_receive_skb")]
 fn podpath_receive(context: BtfTracePointContext) -> i32 {
-    sift::sight(Skb::new(context.arg(0)), Kind::Receive);
+    fast_path::observe(Skb::new(context.arg(0)), Kind::Receive);
     0
 }
 
 /// Without this probe, nothing is seen to leave. Every kernel with BTF has the tracepoint.
 #[btf_tracepoint(function = "net_dev_queue")]
 fn podpath_send(context: BtfTracePointContext) -> i32 {
-    sift::sight(Skb::new(context.arg(0)), Kind::Transmit);
+    fast_path::observe(Skb::new(context.arg(0)), Kind::Transmit);
     0
 }
 
@@ -43,9 +43,9 @@ fn podpath_send(context: BtfTracePointContext) -> i32 {
 #[btf_tracepoint(function = "kfree_skb")]
 fn podpath_drop(context: BtfTracePointContext) -> i32 {
     let skb = Skb::new(context.arg(0));
-    if glance::may_match(skb, Kind::Drop) {
+    if exact_filter::may_match(skb, Kind::Drop) {
         let reason = if settings().drop_reasons != 0 { context.arg(2) } else { 0 };
-        record(skb, &Sighting { location: context.arg(1), reason, ..Sighting::of(Kind::Drop) });
+        record(skb, &ProbeArgs { location: context.arg(1), reason, ..ProbeArgs::of(Kind::Drop) });
     }
     0
 }

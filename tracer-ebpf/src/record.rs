@@ -1,5 +1,5 @@
-//! The full look at a packet that may match: its scope, every layer of its headers, its conntrack entry and
-//! its budget. What passes all of them becomes an event.
+//! The full check of a packet that may match: its scope, every layer of its headers, its conntrack entry and
+//! its budget. A packet that passes all of them becomes an event.
 
 use aya_ebpf::helpers::generated::bpf_ktime_get_ns;
 use aya_ebpf::macros::map;
@@ -31,19 +31,19 @@ struct Scratch {
     busy: bool,
 }
 
-/// What a probe's own arguments say.
-pub struct Sighting {
+/// The values that come from a probe's own arguments.
+pub struct ProbeArgs {
     pub kind: Kind,
     pub reason: u32,
     pub location: u64,
     pub hook: u16,
     /// A hook's namespace.
     pub netns: u32,
-    /// Stands for one call of a hook. Otherwise it is the key of the packet's bucket, if `sift` knows that, or 0.
+    /// Identifies one call of a hook. Otherwise the key of the packet's bucket, if `fast_path` knows it, or 0.
     pub key: u64,
 }
 
-impl Sighting {
+impl ProbeArgs {
     #[inline(always)]
     pub fn of(kind: Kind) -> Self {
         Self { kind, reason: 0, location: 0, hook: 0, netns: 0, key: 0 }
@@ -56,23 +56,23 @@ pub fn is_in_scope(netns: u32) -> bool {
 }
 
 #[inline(never)]
-pub fn record(skb: Skb, sighting: &Sighting) {
-    let (netns, device) = match sighting.kind {
-        Kind::Receive | Kind::Transmit => skb.place(),
-        Kind::Drop => skb.last_place(),
-        Kind::HookEntry | Kind::HookVerdict => (sighting.netns, skb.device_index()),
+pub fn record(skb: Skb, args: &ProbeArgs) {
+    let (netns, device) = match args.kind {
+        Kind::Receive | Kind::Transmit => skb.netns_and_device(),
+        Kind::Drop => skb.netns_and_device_at_drop(),
+        Kind::HookEntry | Kind::HookVerdict => (args.netns, skb.device_index()),
     };
     if !is_in_scope(netns) {
         return;
     }
-    let Some((slot, claimed)) = claim(sighting.kind) else { return ring::count(Lost::Recursion) };
+    let Some((slot, claimed)) = claim(args.kind) else { return ring::count(Lost::Recursion) };
     // SAFETY: the slot is this call's alone.
     let scratch = unsafe { &mut *claimed };
     let event = &mut scratch.entry.event;
     (event.netns, event.device) = (netns, device);
-    (event.kind, event.hook, event.verdict) = (sighting.kind as u32, sighting.hook, 0);
-    (event.location, event.reason) = (sighting.location, sighting.reason);
-    let is_copied = copy_headers(skb, sighting.kind, scratch);
+    (event.kind, event.hook, event.verdict) = (args.kind as u32, args.hook, 0);
+    (event.location, event.reason) = (args.location, args.reason);
+    let is_copied = copy_headers(skb, args.kind, scratch);
     if is_copied {
         for _ in 0..Walk::MAX_LAYERS {
             if podpath_next_layer(slot) == 0 {
@@ -82,14 +82,14 @@ pub fn record(skb: Skb, sighting: &Sighting) {
     }
     // SAFETY: as above. The walk has made a reference of its own since.
     let scratch = unsafe { &mut *claimed };
-    if is_copied && is_wanted(skb, sighting.kind, scratch) && is_within_budget(sighting, scratch) {
-        describe(skb, sighting.kind, scratch);
-        if sighting.kind == Kind::Drop && settings().names_sites != 0 {
-            ring::name_site(sighting.location);
+    if is_copied && is_wanted(skb, args.kind, scratch) && is_within_budget(args, scratch) {
+        fill_event(skb, args.kind, scratch);
+        if args.kind == Kind::Drop && settings().names_sites != 0 {
+            ring::name_site(args.location);
         }
         ring::submit(&scratch.entry);
-        if sighting.kind == Kind::HookEntry {
-            hooks::keep(sighting.key, &scratch.entry);
+        if args.kind == Kind::HookEntry {
+            hooks::save_entry(args.key, &scratch.entry);
         }
     }
     // SAFETY: it is a reference.
@@ -158,7 +158,8 @@ fn report_unreadable(scratch: &Scratch) {
 }
 
 /// Walks one more layer, and says whether another follows. The verifier checks a global function once, and any other
-/// anew at each call, which for this one was most of a trace's start. Before 5.12 such a function takes only numbers.
+/// again at each call, which for this one would take most of the start-up time. Before 5.12 a global function takes
+/// only scalars.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn podpath_next_layer(slot: u32) -> u32 {
@@ -167,7 +168,7 @@ extern "C" fn podpath_next_layer(slot: u32) -> u32 {
     let scratch = unsafe { &mut *scratch };
     if step(scratch) && !scratch.matched {
         let Walk { tuple, has_ports, .. } = &scratch.walk;
-        scratch.matched = matches(tuple, *has_ports) || followed::has(tuple, *has_ports);
+        scratch.matched = matches(tuple, *has_ports) || followed::contains(tuple, *has_ports);
     }
     scratch.walk.has_more().into()
 }
@@ -186,7 +187,7 @@ fn matches(tuple: &Tuple, has_ports: bool) -> bool {
 /// does, the other is followed from now on.
 #[inline(never)]
 fn follow_entry(skb: Skb, event: &mut RawEvent) -> bool {
-    /// Stands in for an entry until conntrack has seen the packet, and has no tuples.
+    /// Marks a placeholder entry, which a packet has until conntrack has seen it. It has no tuples.
     const TEMPLATE: u32 = 1 << 11;
     let conntrack = skb.conntrack();
     (event.has_ct, event.ct_info) = (0, conntrack.info());
@@ -210,19 +211,19 @@ fn follow_entry(skb: Skb, event: &mut RawEvent) -> bool {
 }
 
 #[inline(never)]
-fn is_within_budget(sighting: &Sighting, scratch: &mut Scratch) -> bool {
+fn is_within_budget(args: &ProbeArgs, scratch: &mut Scratch) -> bool {
     let event = &mut scratch.entry.event;
     // SAFETY: the helper has no arguments.
     event.time = unsafe { bpf_ktime_get_ns() };
-    let key = match sighting.kind {
-        Kind::Receive | Kind::Transmit if sighting.key != 0 => sighting.key,
+    let key = match args.kind {
+        Kind::Receive | Kind::Transmit if args.key != 0 => args.key,
         _ => mix(mix(ring::point(event), scratch.walk.key), scratch.walk.class as u64),
     };
     budget::take(key, Rate::POINT, event.time).map(|skipped| event.skipped = skipped).is_some()
 }
 
 #[inline(never)]
-fn describe(skb: Skb, kind: Kind, scratch: &mut Scratch) {
+fn fill_event(skb: Skb, kind: Kind, scratch: &mut Scratch) {
     scratch.entry.header_bytes = scratch.walk.end;
     scratch.entry.pair = scratch.walk.tuple.pair_key();
     let event = &mut scratch.entry.event;

@@ -1,4 +1,4 @@
-//! The way to userspace: the ring, the count of what did not get into it, and the names of drop sites.
+//! Output to userspace: the ring, the counts of lost events, and the names of drop sites.
 
 use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
 use aya_ebpf::helpers::generated::{bpf_ringbuf_output, bpf_snprintf};
@@ -27,7 +27,7 @@ pub struct Entry {
     pub event: RawEvent,
     pub window: Window,
     pub header_bytes: usize,
-    /// Stands for the innermost packet's two addresses.
+    /// A hash of the innermost packet's two addresses.
     pub pair: u64,
 }
 
@@ -49,7 +49,7 @@ pub fn point(event: &RawEvent) -> u64 {
 #[inline(never)]
 pub fn submit(entry: &Entry) {
     let waiting = EVENTS.query(BPF_RB_AVAIL_DATA.into());
-    if is_crowded_out(entry, waiting) {
+    if is_throttled(entry, waiting) {
         return count(Lost::Flood);
     }
     let size = size_of::<RawEvent>() + opaque(entry.header_bytes).min(MAX_HEADERS);
@@ -65,10 +65,11 @@ pub fn submit(entry: &Entry) {
     }
 }
 
-/// A scan or a flood has ever new tuples, so their budgets don't hold it. When the reader falls behind, the
-/// ring's last quarter is kept for pairs of addresses that send little, and its very end for their drops.
+/// A scan or a flood keeps making new tuples, so the budgets of single flows don't limit it. When the reader
+/// falls behind, the ring's last quarter is kept for pairs of addresses that send little, and its very end for
+/// their drops.
 #[inline(always)]
-fn is_crowded_out(entry: &Entry, waiting: u64) -> bool {
+fn is_throttled(entry: &Entry, waiting: u64) -> bool {
     let size = u64::from(settings().ring_bytes);
     if waiting < size - size / 4 {
         return false;
@@ -80,7 +81,7 @@ fn is_crowded_out(entry: &Entry, waiting: u64) -> bool {
     budget::take(mix(entry.pair, point(event)), Rate::CROWDED, event.time).is_none()
 }
 
-/// Has the kernel name the function at `location`, which it does whatever `kptr_restrict` says.
+/// Asks the kernel for the name of the function at `location`. This works regardless of `kptr_restrict`.
 #[inline(never)]
 pub fn name_site(location: u64) {
     static FORMAT: [u8; 4] = *b"%ps\0";

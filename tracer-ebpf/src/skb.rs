@@ -1,4 +1,4 @@
-//! What the probes need to know of a socket buffer.
+//! What the probes read from a socket buffer.
 
 use podpath_common::{ABSENT, Access, Kind, Tuple};
 
@@ -117,7 +117,7 @@ impl Skb {
 
     /// The namespace and the device of a packet that is being received or sent.
     #[inline(always)]
-    pub fn place(self) -> (u32, u32) {
+    pub fn netns_and_device(self) -> (u32, u32) {
         let layout = layout();
         let device: usize = optional_field(self.0, layout.skb_dev);
         if device == 0 {
@@ -134,7 +134,7 @@ impl Skb {
     /// The same for a packet that is being freed. A socket's queues reuse `dev` for other things, and on
     /// some kernels a plain load through such a value is an oops.
     #[inline(always)]
-    pub fn last_place(self) -> (u32, u32) {
+    pub fn netns_and_device_at_drop(self) -> (u32, u32) {
         let layout = layout();
         let device: usize = peek_field(self.0, layout.skb_dev);
         let owner = if device != 0 { device } else { self.route_device() };

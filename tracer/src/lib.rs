@@ -1,19 +1,16 @@
 //! podpath finds where a packet between Kubernetes nodes died, why, and what to change.
 //!
-//! Data flows one way: capture → recording → path → diagnose → render. Only `capture` and `cluster`
-//! touch the outside world. The supported interface is the command line, not this library.
+//! This package is the command line, the output formats, `check`'s work on a cluster, and the pipeline of a live
+//! trace. The rest is in the crates beside it: see `docs/architecture.md`.
 
-mod capture;
-mod cause;
 pub mod cli;
 mod cluster;
-mod diagnose;
-mod doctor;
-#[doc(hidden)]
-pub mod netfilter;
-mod path;
-mod policy;
-mod prose;
-#[doc(hidden)]
-pub mod recording;
+mod inputs;
+mod lab_tools;
+mod logger;
+mod released;
 mod render;
+mod trace;
+
+#[doc(hidden)]
+pub use released::{netfilter, recording};

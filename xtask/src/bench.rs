@@ -13,7 +13,7 @@ use crate::install::{self, Package};
 use crate::process::{Run, as_root, exit_code, search_path};
 use crate::vm::{self, Kernel};
 
-const YARDSTICKS: &[Package] = &[Package::new("iperf3", "iperf3", "iperf"), Package::named("tcpdump")];
+const TOOLS: &[Package] = &[Package::new("iperf3", "iperf3", "iperf"), Package::named("tcpdump")];
 
 #[derive(clap::Args)]
 #[command(disable_help_flag = true)]
@@ -24,7 +24,7 @@ pub struct Args {
 }
 
 pub fn run(Args { words }: Args) -> Result<ExitCode> {
-    install::system(&[install::LAB, YARDSTICKS].concat())?;
+    install::system(&[install::LAB, TOOLS].concat())?;
     build::cargo().args(["build", "--locked", "--bin", "bench"]).run()?;
     let bench = build::target().join("debug/bench");
     let podpath = build::podpath(Profile::Release)?;

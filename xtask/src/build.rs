@@ -74,7 +74,7 @@ pub fn podpath_for(architecture: Architecture, profile: Profile) -> Result<PathB
         Profile::Release => ("release", "release"),
     };
     let (mut cargo, mut built) = (cargo(), target());
-    // `cargo rustc` insists on a package.
+    // `cargo rustc` requires a package.
     cargo.args(["rustc", "--locked", "--package", "podpath", "--bin", "podpath", "--profile", name]);
     if architecture != Architecture::HOST {
         ensure!(architecture == Architecture::Arm64, "build for amd64 on an amd64 machine");
@@ -102,7 +102,7 @@ pub fn test(name: &str) -> Result<PathBuf> {
     executable(cargo, name, &[])
 }
 
-/// Runs cargo, with `last` at the end of its arguments, and says where it put `target`.
+/// Runs cargo, with `last` at the end of its arguments, and returns the path of the executable `target`.
 pub fn executable(mut cargo: Command, target: &str, last: &[&str]) -> Result<PathBuf> {
     let messages = cargo.args(["--locked", "--message-format=json-render-diagnostics"]).args(last).read()?;
     let messages = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());

@@ -49,8 +49,8 @@ impl Release {
         Ok(release)
     }
 
-    /// The package that a meta-package stands for today.
-    pub fn behind(&self, meta: &str) -> Result<String> {
+    /// The package that a meta-package currently depends on.
+    pub fn resolve_meta_package(&self, meta: &str) -> Result<String> {
         let relations = self.apt("apt-cache").args(["depends", meta]).read()?;
         let name = relations.lines().find_map(|line| line.trim().strip_prefix("Depends: "));
         Ok(name.with_context(|| format!("Debian {} has no {meta}", self.name))?.to_owned())

@@ -55,17 +55,17 @@ fn play(podpath: &Podpath, folder: &Path) -> Result<()> {
 }
 
 /// Records one call from each server, and returns the folder with the recordings and the cluster's objects.
-fn trace(lab: &Lab, podpath: &Podpath, awaited: [Seen; 3], folder: PathBuf) -> Result<PathBuf> {
+fn trace(lab: &Lab, podpath: &Podpath, expected: [Seen; 3], folder: PathBuf) -> Result<PathBuf> {
     let target = (lab.ip(METRICS)?, PORT);
     let selector = format!("{}:{PORT}", target.0);
     println!("podpath trace --to {selector} -w NODE.podpath");
     let recording = lab.record(podpath, &SERVERS, &["--to", &selector])?;
-    let calls: Vec<_> = in_parallel(SERVERS.into_iter().zip(awaited), |(server, awaited)| {
-        Client::tcp(target).awaiting(awaited).run(lab.at(server)?)
+    let calls: Vec<_> = in_parallel(SERVERS.into_iter().zip(expected), |(server, expected)| {
+        Client::tcp(target).awaiting(expected).run(lab.at(server)?)
     })?;
-    for ((server, call), awaited) in SERVERS.into_iter().zip(calls).zip(awaited) {
+    for ((server, call), expected) in SERVERS.into_iter().zip(calls).zip(expected) {
         match call.seen {
-            seen if seen != awaited => bail!("the client on {server} saw {seen:?}, not {awaited:?}"),
+            seen if seen != expected => bail!("the client on {server} saw {seen:?}, not {expected:?}"),
             Seen::Answered => println!("  {server}: answered"),
             _ => println!("  {server}: timed out"),
         }

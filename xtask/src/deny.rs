@@ -1,4 +1,4 @@
-//! Holds the dependencies' licences and sources to deny.toml. Advisories are left out, for their
+//! Checks the dependencies' licences and sources against deny.toml. Advisories are left out, because their
 //! database is not a package and so cannot be had offline.
 
 use std::process::{Command, ExitCode};

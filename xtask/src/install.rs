@@ -1,4 +1,4 @@
-//! Installs what a chore lacks, and says so first: system packages through apt or zypper, and
+//! Installs what a task lacks, and says so first: system packages through apt or zypper, and
 //! conda-forge's through micromamba into a cache that outlives `target/`.
 
 use std::path::{Path, PathBuf};
@@ -22,7 +22,7 @@ impl Package {
         Self { provides, debian, suse: Some(suse) }
     }
 
-    /// A package that SUSE has no twin of.
+    /// A package that SUSE does not have.
     pub const fn debian(provides: &'static str, debian: &'static str) -> Self {
         Self { provides, debian, suse: None }
     }
@@ -37,7 +37,7 @@ impl Package {
     }
 }
 
-/// What the lab runs to wire its nodes and write their rules.
+/// What the lab runs to connect its nodes and write their rules.
 pub const LAB: &[Package] = &[
     Package::new("ip", "iproute2", "iproute2"),
     Package::new("iptables-legacy-save", "iptables", "iptables"),
@@ -47,7 +47,7 @@ pub const LAB: &[Package] = &[
     Package::named("ethtool"),
 ];
 
-/// What a guest runs beside those, for the wirings that only it gets.
+/// What a guest also needs, for the networks that are tested only there.
 pub const GUEST: &[Package] = &[
     Package::new("depmod", "kmod", "kmod"),
     Package::new("wg", "wireguard-tools", "wireguard-tools"),
@@ -114,7 +114,7 @@ pub fn cached(name: &str, recipe: &str, fill: impl FnOnce(&Path) -> Result<()>) 
     let cache = cache()?;
     let folder = cache.join(name);
     let stamp = cache.join(format!("{name}.recipe"));
-    // Held to the end, so that two chores never fill one folder.
+    // Held to the end, so that two tasks never fill one folder.
     let lock = fs::File::create(cache.join(format!("{name}.lock")))?;
     lock.lock()?;
     if folder.exists() {

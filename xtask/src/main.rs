@@ -1,4 +1,4 @@
-//! podpath's chores, run as `cargo xtask NAME`. Each is a module with `Args` and `run`.
+//! podpath's development tasks, run as `cargo xtask NAME`. Each is a module with `Args` and `run`.
 
 mod architecture;
 mod bench;
@@ -8,6 +8,7 @@ mod debian;
 mod demo;
 mod deny;
 mod dist;
+mod firewalls;
 mod install;
 mod kernels;
 mod probes;
@@ -22,9 +23,9 @@ use clap::Parser;
 
 #[derive(Parser)]
 #[command(name = "cargo xtask", bin_name = "cargo xtask")]
-#[command(about = "podpath's chores. Each installs what it lacks, and says so first.")]
+#[command(about = "podpath's development tasks. Each installs what it lacks, and says so first.")]
 #[command(after_help = "Set PODPATH_BIN to use that podpath instead of building one.")]
-enum Chore {
+enum Task {
     /// Trace the metrics-server incident on three nodes, apply the fix, and trace again
     Demo,
     /// Build a static podpath and print its path
@@ -39,7 +40,7 @@ enum Chore {
     Kernels(kernels::Args),
     /// Run every test, as root
     Test(test::Args),
-    /// Measure podpath against its goals, as root
+    /// Run the benchmark, as root
     Bench(bench::Args),
     /// Write a release to dist/: the static binary, a tarball, an image, an RPM and a krew manifest
     Dist(dist::Args),
@@ -47,23 +48,23 @@ enum Chore {
     Deny,
 }
 
-fn run(chore: Chore) -> Result<ExitCode> {
-    match chore {
-        Chore::Demo => demo::run(),
-        Chore::Build(args) => build::run(args),
-        Chore::Probes(args) => probes::run(args),
-        Chore::Vm(args) => vm::run(args),
-        Chore::Cluster(args) => cluster::run(args),
-        Chore::Kernels(args) => kernels::run(args),
-        Chore::Test(args) => test::run(args),
-        Chore::Bench(args) => bench::run(args),
-        Chore::Dist(args) => dist::run(args),
-        Chore::Deny => deny::run(),
+fn run(task: Task) -> Result<ExitCode> {
+    match task {
+        Task::Demo => demo::run(),
+        Task::Build(args) => build::run(args),
+        Task::Probes(args) => probes::run(args),
+        Task::Vm(args) => vm::run(args),
+        Task::Cluster(args) => cluster::run(args),
+        Task::Kernels(args) => kernels::run(args),
+        Task::Test(args) => test::run(args),
+        Task::Bench(args) => bench::run(args),
+        Task::Dist(args) => dist::run(args),
+        Task::Deny => deny::run(),
     }
 }
 
 fn main() -> ExitCode {
-    run(Chore::parse()).unwrap_or_else(|error| {
+    run(Task::parse()).unwrap_or_else(|error| {
         eprintln!("xtask: {error:#}");
         ExitCode::from(2)
     })

@@ -1,5 +1,6 @@
 //! `cargo xtask probes`: builds the BPF object. It is committed, with a digest of what it was built from, so
-//! that podpath itself builds on stable Rust without LLVM.
+//! that podpath itself builds on stable Rust without LLVM. With the same rustc and bpf-linker, every checkout
+//! builds the same bytes.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
@@ -12,10 +13,11 @@ use crate::build::{root, target};
 use crate::install::{self, Package};
 use crate::process::{Run, search_path, which};
 
-const OBJECT: &str = "tracer/src/capture/probes/probes.bpf.o";
-const DIGEST: &str = "tracer/src/capture/probes/probes.sha256";
-const SOURCES: [&str; 4] =
-    ["common/src", "tracer-ebpf/src", "tracer-ebpf/Cargo.toml", "tracer-ebpf/Cargo.lock"];
+const OBJECT: &str = "tracer/capture/src/probes/probes.bpf.o";
+const DIGEST: &str = "tracer/capture/src/probes/probes.sha256";
+const RUSTC_WRAPPER: &str = "tracer-ebpf/rustc-wrapper";
+const SOURCES: [&str; 5] =
+    ["common/src", "tracer-ebpf/src", "tracer-ebpf/Cargo.toml", "tracer-ebpf/Cargo.lock", RUSTC_WRAPPER];
 const TARGET: &str = "bpfel-unknown-none";
 const LINKER: &str = "bpf-linker@0.13.0";
 
@@ -30,27 +32,56 @@ const OBJCOPY: &str = "llvm-objcopy-22";
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Write nothing, and fail unless the rebuilt object is the same as the committed one
+    #[arg(long, conflicts_with = "lint")]
+    check: bool,
     /// Check the probes' format and lints instead
     #[arg(long)]
     lint: bool,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    if args.lint { lint() } else { build() }?;
+    if args.lint {
+        lint()?;
+    } else if args.check {
+        check(&build()?)?;
+    } else {
+        update(&build()?)?;
+    }
     Ok(ExitCode::SUCCESS)
 }
 
-/// Rebuilds the committed object and its digest, and installs what that takes.
-pub fn build() -> Result<()> {
+/// Builds the object under the build folder, installs what that takes, and returns its path.
+fn build() -> Result<PathBuf> {
     let mut linker = std::ffi::OsString::from("-Clinker=");
     linker.push(bpf_linker()?);
     cargo("rustc")?.args(["--bin", "probes", "--"]).arg(linker).arg("-Clink-arg=--btf").run()?;
-    let object = stripped(&target().join("probes").join(TARGET).join("release/probes"))?;
+    let built = strip(&target().join("probes").join(TARGET).join("release/probes"))?;
+    let object = fs::read(&built)?;
     for path in source_folders()?.into_iter().chain([cargo_home()?]) {
         let path = path.to_string_lossy();
         let is_named = object.windows(path.len()).any(|bytes| bytes == path.as_bytes());
         ensure!(!is_named, "the object names {path}, a folder of this machine");
     }
+    Ok(built)
+}
+
+/// Users get the committed object, so it must be exactly what the sources build.
+fn check(built: &Path) -> Result<()> {
+    let committed = fs::read(root().join(OBJECT)).with_context(|| format!("cannot read {OBJECT}"))?;
+    ensure!(
+        fs::read(built)? == committed,
+        "{OBJECT} differs from the rebuilt {}, because the sources, rustc or bpf-linker changed; \
+         run `cargo xtask probes`, and commit the result",
+        built.display()
+    );
+    eprintln!("xtask: the rebuilt object is the same as {OBJECT}");
+    Ok(())
+}
+
+/// Replaces the committed object and its digest.
+fn update(built: &Path) -> Result<()> {
+    let object = fs::read(built)?;
     // An unchanged file keeps its time, so that podpath is not built again.
     if fs::read(root().join(OBJECT)).ok().as_ref() != Some(&object) {
         fs::write(root().join(OBJECT), &object)?;
@@ -60,9 +91,9 @@ pub fn build() -> Result<()> {
     Ok(())
 }
 
-/// The object without DWARF, and with BTF's table of functions but not that of lines. An empty `asm!` gives one
-/// instruction two lines, and the kernel refuses a program for that.
-fn stripped(built: &Path) -> Result<Vec<u8>> {
+/// Writes a copy of the object without DWARF and BTF's line table, and returns its path. An empty `asm!` gives
+/// one instruction two lines, and the kernel refuses a program for that.
+fn strip(built: &Path) -> Result<PathBuf> {
     install::system(&[Package::new(OBJCOPY, "llvm-22", "llvm22")])?;
     let (tables, output) = (built.with_extension("tables"), built.with_extension("stripped"));
     let objcopy = |option: &str| {
@@ -78,11 +109,11 @@ fn stripped(built: &Path) -> Result<Vec<u8>> {
     (*lines_length, *relocations_at) = ([0; 4], *lines_at);
     fs::write(&tables, &bytes[..end as usize])?;
     objcopy("--update-section")?;
-    Ok(fs::read(output)?)
+    Ok(output)
 }
 
 /// `cargo fmt --check` and clippy, for the workspace that the probes have to themselves.
-pub fn lint() -> Result<()> {
+fn lint() -> Result<()> {
     Command::new("cargo").current_dir(root().join("tracer-ebpf")).args(["fmt", "--check"]).run()?;
     cargo("clippy")?.args(["--", "-D", "warnings"]).run()
 }
@@ -92,6 +123,7 @@ fn cargo(subcommand: &str) -> Result<Command> {
     cargo.current_dir(root().join("tracer-ebpf")).arg(subcommand);
     cargo.args(["--release", "--locked", "--target", TARGET, "-Zbuild-std=core"]);
     cargo.arg("--target-dir").arg(target().join("probes"));
+    cargo.env("RUSTC_WRAPPER", root().join(RUSTC_WRAPPER));
     // There is no prebuilt `core` for BPF, and building it is not stable.
     cargo.env("RUSTC_BOOTSTRAP", "1").env("__CARGO_TESTS_ONLY_SRC_ROOT", rust_src()?);
     // aya-ebpf wants to know an architecture, for `pt_regs`. The probes get that layout from BTF instead.
@@ -152,7 +184,7 @@ fn cargo_home() -> Result<PathBuf> {
     home.context("cargo has no home; set CARGO_HOME")
 }
 
-/// Of the object and of each source, as `sha256sum` prints them.
+/// The SHA-256 of the object and of each source, as `sha256sum` prints them.
 fn digest() -> Result<String> {
     let mut files = vec![PathBuf::from(OBJECT)];
     for source in SOURCES.map(Path::new) {

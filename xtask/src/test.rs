@@ -1,15 +1,18 @@
 //! Runs every test, as root, and ends on one line that counts them all.
 
+use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader, Write};
+use std::panic::resume_unwind;
 use std::process::{Command, ExitCode};
-use std::{env, fmt};
+use std::{env, fmt, thread};
 
 use anyhow::{Context, Result};
 use nix::unistd::geteuid;
 
 use crate::build::{self, Profile};
+use crate::firewalls;
 use crate::install::{self, Package};
-use crate::process::{Run, as_root, search_path};
+use crate::process::{Run, as_root, search_path, which};
 
 /// What the tests run beside the lab's own tools.
 const TOOLS: &[Package] = &[
@@ -17,6 +20,11 @@ const TOOLS: &[Package] = &[
     Package::named("zstd"),
     Package::named("openssl"),
     Package::named("chromium"),
+    Package::named("tcpdump"),
+    Package::named("curl"),
+    Package::new("iperf3", "iperf3", "iperf"),
+    Package::new("dig", "bind9-dnsutils", "bind-utils"),
+    Package::new("dnsmasq", "dnsmasq-base", "dnsmasq"),
     Package::new("tshark", "tshark", "wireshark"),
     Package::new("man", "man-db", "man"),
     Package::new("/usr/bin/jsonschema", "python3-jsonschema", "python3-jsonschema"),
@@ -32,14 +40,20 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     install::system(&[install::LAB, TOOLS].concat())?;
-    let podpath = build::podpath(Profile::Dev)?;
+    let (podpath, firewalls) = thread::scope(|scope| {
+        let firewalls = scope.spawn(firewalls::unpack);
+        (build::podpath(Profile::Dev), firewalls.join().unwrap_or_else(|panic| resume_unwind(panic)))
+    });
+    let podpath = podpath?;
+    let path = path_with_nginx()?;
 
     let mut cargo = build::cargo();
+    cargo.env("PATH", &path).envs(firewalls?.map(|folder| ("PODPATH_FIREWALLS", folder)));
     if !geteuid().is_root() {
         eprintln!("xtask: the tests load probes and make network namespaces, so they run through sudo");
         as_root("true")?.run()?;
         // Only the tests run as root, so that target/ stays the user's own.
-        let path = format!("PATH={}", env::join_paths(search_path())?.display());
+        let path = format!("PATH={}", path.display());
         let runner = serde_json::json!(["sudo", "--preserve-env", "env", path]);
         cargo.args(["--config", &format!("target.'cfg(all())'.runner={runner}")]);
     }
@@ -54,6 +68,15 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
     writeln!(io::stdout(), "{tally}")?;
     Ok(if tally.failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Debian's nginx starts a server on the machine when it is installed, and conda-forge's does not.
+fn path_with_nginx() -> Result<OsString> {
+    let mut folders = search_path();
+    if which("nginx").is_none() {
+        folders.push(install::conda("nginx", &["nginx"])?.join("sbin"));
+    }
+    Ok(env::join_paths(folders)?)
 }
 
 #[derive(Default)]

@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
 use crate::rules::Dataplane;
+use crate::wire::Wire;
 use crate::{
     Cluster, Family, Finished, Netns, Pod, Podpath, Role, Scratch, Serve, Server, Tools, Trace, wiring,
 };
@@ -24,6 +26,9 @@ pub struct Lab {
     places: BTreeMap<String, Netns>,
     dataplanes: Vec<Dataplane>,
     scratch: Scratch,
+    wire: OnceLock<Wire>,
+    /// Held while the wire is put in.
+    installing_wire: Mutex<()>,
 }
 
 impl Lab {
@@ -36,14 +41,22 @@ impl Lab {
         let names = nodes.chain(cluster.pods.iter().map(Pod::full_name)).chain([FABRIC.into()]);
         let places = names.map(|name| Ok((name, Netns::new(tools)?))).collect::<Result<_>>()?;
         let dataplanes = cluster.nodes.iter().map(|_| Dataplane::default()).collect();
-        let mut lab = Self { cluster, tools: tools.clone(), places, dataplanes, scratch: Scratch::new()? };
-        lab.wire()?;
+        let mut lab = Self {
+            cluster,
+            tools: tools.clone(),
+            places,
+            dataplanes,
+            scratch: Scratch::new()?,
+            wire: OnceLock::new(),
+            installing_wire: Mutex::default(),
+        };
+        lab.connect()?;
         lab.sync()?;
         lab.places.values().try_for_each(Netns::settle)?;
         Ok(lab)
     }
 
-    fn wire(&self) -> Result<()> {
+    fn connect(&self) -> Result<()> {
         let (cluster, fabric) = (&self.cluster, self.at(FABRIC)?);
         wiring::fabric(cluster, fabric)?;
         in_parallel(&cluster.nodes, |node| {
@@ -70,18 +83,30 @@ impl Lab {
             dataplane.sync(
                 cluster,
                 node,
-                places.get(&node.name).context("a node came after the lab was built")?,
+                places.get(&node.name).context("a node was added after the lab was built")?,
             )
         })
     }
 
-    /// Does what `kubectl apply` does with NetworkPolicies, and brings the rules up to date.
+    /// Gives one node the rules of another state of the cluster, as if its controllers had seen only that.
+    pub(crate) fn sync_node(&mut self, name: &str, state: &Cluster) -> Result<()> {
+        let index = self.cluster.nodes.iter().position(|node| node.name == name);
+        let (index, netns) =
+            index.zip(self.places.get(name)).with_context(|| format!("the lab has no node {name}"))?;
+        self.dataplanes[index].sync(state, state.find_node(name)?, netns)
+    }
+
+    /// Does what `kubectl apply` does with policies, and brings the rules up to date.
     pub fn apply(&mut self, yaml: &str) -> Result<()> {
-        let documents: Vec<Value> = serde_saphyr::from_multiple(yaml).context("the manifest is no YAML")?;
+        let documents: Vec<Value> =
+            serde_saphyr::from_multiple(yaml).context("the manifest is not valid YAML")?;
         for policy in documents.into_iter().filter(|document| !document.is_null()) {
-            ensure!(policy["kind"] == "NetworkPolicy", "the lab cannot apply a {}", policy["kind"]);
+            let kind = policy["kind"].as_str().unwrap_or_default();
+            ensure!(kind.ends_with("NetworkPolicy") || kind == "Tier", "the lab cannot apply a {kind}");
             let same = |old: &Value| {
-                ["namespace", "name"].iter().all(|key| old["metadata"][key] == policy["metadata"][key])
+                ["/apiVersion", "/kind", "/metadata/namespace", "/metadata/name"]
+                    .iter()
+                    .all(|key| old.pointer(key) == policy.pointer(key))
             };
             self.cluster.policies.retain(|old| !same(old));
             self.cluster.policies.push(policy);
@@ -122,8 +147,29 @@ impl Lab {
 
     /// Serves a port on all addresses of a node or a pod.
     pub fn serve(&self, place: &str, serve: Serve, port: u16) -> Result<Server> {
+        Server::start(self.at(place)?, serve, self.any_address(port))
+    }
+
+    /// What a server binds to for all of the cluster's families.
+    pub(crate) fn any_address(&self, port: u16) -> SocketAddr {
         let family = if self.cluster.dual_stack { Family::V6 } else { Family::V4 };
-        Server::start(self.at(place)?, serve, SocketAddr::new(family.unspecified(), port))
+        SocketAddr::new(family.unspecified(), port)
+    }
+
+    /// The wire between the nodes. The first call puts it in, with no delay and no loss; until then the fabric
+    /// passes packets on as they come, unsegmented.
+    pub fn wire(&self) -> Result<&Wire> {
+        let _alone = self.installing_wire.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(wire) = self.wire.get() {
+            return Ok(wire);
+        }
+        let wire = Wire::install(&self.cluster, self.at(FABRIC)?)?;
+        Ok(self.wire.get_or_init(|| wire))
+    }
+
+    /// Waits until the wire, if there is one, holds no packet.
+    pub(crate) fn drain_wire(&self) -> Result<()> {
+        self.wire.get().map_or(Ok(()), Wire::drain)
     }
 
     /// A folder that goes with the lab.

@@ -6,14 +6,16 @@
 mod lab;
 mod model;
 mod netns;
-mod pace;
 mod podpath;
+mod released;
 pub mod rules;
 pub mod scenario;
 pub mod scenarios;
 mod scratch;
+mod timeouts;
 mod tools;
 mod traffic;
+pub mod wire;
 pub mod wiring;
 
 pub use lab::{FABRIC, Lab, Recording, in_parallel};
@@ -21,9 +23,10 @@ pub use model::{
     Backend, Calico, Cluster, Dual, Family, Node, Pod, Port, Protocol, Proxy, Role, Service, policy,
 };
 pub use netns::Netns;
-pub use pace::patience;
 pub use podpath::{Finished, Podpath, Trace};
+pub use released::patience;
 pub use scratch::Scratch;
+pub use timeouts::long_timeout;
 pub use tools::{Missing, Tools};
 pub use traffic::{Attempt, Client, Connection, Seen, Serve, Server};
 pub use wiring::Wiring;

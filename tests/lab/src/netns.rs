@@ -14,8 +14,8 @@ use nix::net::if_::InterfaceFlags;
 use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::signal::Signal;
 
-use crate::pace::wait_until;
 use crate::scratch::path_of;
+use crate::timeouts::wait_until;
 use crate::tools::Tools;
 
 /// The namespace lasts while a clone of this, a socket or a process is in it. It has no name in `/run/netns`.
@@ -34,6 +34,11 @@ impl Netns {
             File::open("/proc/thread-self/ns/net").context("cannot open a new namespace; is /proc mounted?")
         })?;
         Ok(Self { file: Arc::new(file), tools: tools.clone() })
+    }
+
+    /// Another new namespace, with the same tools.
+    pub(crate) fn sibling(&self) -> Result<Self> {
+        Self::new(&self.tools)
     }
 
     /// A namespace that somebody else made, such as a container's.
@@ -95,7 +100,7 @@ impl Netns {
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }
 
-    /// Runs commands that newlines, `&&` or `;` part, and returns what they printed.
+    /// Runs commands separated by newlines, `&&` or `;`, and returns what they printed.
     /// Words are quoted as in a shell, but there is none: each program comes from the lab's tools.
     pub fn run(&self, script: &str) -> Result<String> {
         let mut printed = String::new();
@@ -179,11 +184,11 @@ fn sysctl_path(name: &str) -> Result<PathBuf> {
         c => c,
     };
     let path: String = if name.starts_with("net/") { name.into() } else { name.chars().map(swap).collect() };
-    // Before 5.13 a namespace could write these, although they hold for the whole machine.
+    // Before 5.13 a namespace could write these, although they apply to the whole machine.
     let shared = ["nf_conntrack_max", "nf_conntrack_expect_max", "nf_conntrack_buckets"];
     let ours =
         path.starts_with("net/") && !path.contains("..") && !shared.iter().any(|end| path.ends_with(end));
-    ensure!(ours, "{name} holds for the whole machine, so the lab does not set it");
+    ensure!(ours, "{name} applies to the whole machine, so the lab does not set it");
     Ok(Path::new("/proc/sys").join(path))
 }
 

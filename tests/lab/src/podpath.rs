@@ -12,8 +12,8 @@ use nix::unistd::Pid;
 use serde_json::Value;
 
 use crate::Netns;
-use crate::pace::wait_until;
 use crate::scratch::path_of;
+use crate::timeouts::wait_until;
 
 const READY: &str = "podpath: tracing";
 
@@ -165,9 +165,13 @@ impl Trace {
         self.wait()
     }
 
+    pub(crate) fn wait_for_exit(&mut self) -> Result<()> {
+        wait_until("podpath trace to end", || Ok(self.child.try_wait()?.is_some()))
+    }
+
     /// Waits for it to end by itself.
     pub fn wait(mut self) -> Result<Finished> {
-        wait_until("podpath trace to end", || Ok(self.child.try_wait()?.is_some()))?;
+        self.wait_for_exit()?;
         Ok(Finished {
             status: self.child.wait()?,
             stdout: written(&self.stdout)?,
@@ -183,7 +187,7 @@ impl Drop for Trace {
     }
 }
 
-/// Opens the file anew, for the child shares the position of this descriptor.
+/// Opens the file again, because the child shares the position of this descriptor.
 fn written(file: &File) -> Result<String> {
     Ok(String::from_utf8_lossy(&std::fs::read(path_of(file))?).into_owned())
 }

@@ -38,7 +38,7 @@ fn ctrl_c_removes_the_pods_at_any_step() {
 }
 
 #[test]
-fn a_dead_runs_pods_end_and_are_swept_and_a_live_runs_stay() {
+fn a_dead_runs_pods_end_and_are_deleted_and_a_live_runs_stay() {
     let live = check_until("svc/shop/web --passive --duration 10m -o json", "podpath: tracing");
     let own = leftovers();
     assert_eq!(own.lines().count(), NODES.len());
@@ -48,7 +48,7 @@ fn a_dead_runs_pods_end_and_are_swept_and_a_live_runs_stay() {
     finish(dead);
     until("kubectl -n kube-system get pods -l podpath/run | grep Completed");
     let traffic = sh("podpath check pod/shop/web-1 --from node/agent-1").exits(0);
-    traffic.says(&["removed 1 object that a dead run had left"]);
+    traffic.says(&["deleted 1 object left by an earlier run"]);
     assert_eq!(leftovers(), own);
 
     signal(&live, Signal::SIGINT);
@@ -64,8 +64,8 @@ fn a_dead_runs_pods_end_and_are_swept_and_a_live_runs_stay() {
 
 #[test]
 fn a_dry_run_prints_manifests_that_the_server_takes() {
-    for (way, objects) in [("", 3), ("--image any:1", 15)] {
-        let manifests = check(&format!("dns --dry-run {way}")).exits(0).out;
+    for (transport, objects) in [("", 3), ("--image any:1", 15)] {
+        let manifests = check(&format!("dns --dry-run {transport}")).exits(0).out;
         let create = format!(
             "kubectl create --dry-run=client --validate=false -o name -f - <<'END'\n{manifests}\nEND"
         );

@@ -3,8 +3,9 @@
 
 mod by_hand;
 mod leftovers;
+mod load;
 mod outages;
 mod refusals;
 mod shell;
 mod targets;
-mod ways_in;
+mod transports;

@@ -9,7 +9,7 @@ use serde_json::Value;
 pub const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy");
 pub const IMAGE: &str = concat!("localhost/podpath:", env!("CARGO_PKG_VERSION"));
 pub const NODES: [&str; 3] = ["server-1", "agent-1", "agent-2"];
-const PATIENCE: Duration = Duration::from_secs(120);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Ran {
     pub code: Option<i32>,
@@ -106,7 +106,7 @@ pub fn until(line: &str) -> Ran {
         if ran.code == Some(0) {
             return ran;
         }
-        assert!(started.elapsed() < PATIENCE, "waited in vain for `{line}`: {}{}", ran.err, ran.out);
+        assert!(started.elapsed() < WAIT_TIMEOUT, "timed out waiting for `{line}`: {}{}", ran.err, ran.out);
         thread::sleep(Duration::from_millis(300));
     }
 }

@@ -9,7 +9,7 @@ const AVAILABLE: &str =
     "kubectl wait --timeout=5s apiservice/v1beta1.metrics.k8s.io --for=condition=Available";
 
 #[test]
-fn metrics_is_explained_mended_and_then_the_whole_cluster_passes() {
+fn metrics_is_explained_fixed_and_then_the_whole_cluster_passes() {
     until(&format!("{AVAILABLE}=False"));
     let scratch = tempfile::tempdir().unwrap();
     let folder = scratch.path().join("kept").display().to_string();
@@ -31,8 +31,8 @@ fn metrics_is_explained_mended_and_then_the_whole_cluster_passes() {
 
     let readme: Vec<_> =
         podpath_tests::readme::commands().filter(|it| it.contains("check metrics")).collect();
-    let [ask, mend] = readme[..] else { panic!("the README has {readme:?}") };
-    let _fix = change(mend, &format!("podpath report {folder} -o fix | kubectl delete -f -"));
+    let [ask, fix] = readme[..] else { panic!("the README has {readme:?}") };
+    let _fix = change(fix, &format!("podpath report {folder} -o fix | kubectl delete -f -"));
     until(AVAILABLE);
     sh(&format!("kubectl {ask}")).exits(0).says(&["all 5 connections worked"]);
     let gate = check("cluster -o junit").exits(0);

@@ -36,7 +36,7 @@ fn a_rule_of_any_backend_that_drops_the_tunnel() -> Result<()> {
         let finding =
             checkup.finding("firewall", &["flannel.1", "UDP 8472", &format!("{way} {}", lab.ip("a")?)]);
         assert_eq!(finding["rule"]["backend"], backend);
-        checkup.mend(lab, "b")?;
+        checkup.apply_fixes(lab, "b")?;
         pair.call(OPEN, Seen::Answered)?;
         Checkup::of(lab, "b")?.assert_passed("firewall");
     }
@@ -59,8 +59,50 @@ fn port_10250_that_is_closed_to_a_node_but_not_one_closed_to_strangers() -> Resu
     let checkup = Checkup::of(&lab, "b")?;
     let finding = checkup.finding("firewall", &["rejects TCP 10250", &format!("from {c}.")]);
     assert_eq!((&finding["rule"]["chain"], &finding["rule"]["index"]), (&"INPUT".into(), &2.into()));
-    checkup.mend(&lab, "b")?;
+    checkup.apply_fixes(&lab, "b")?;
     call(&lab, "c", "b", Seen::Answered)
+}
+
+#[test]
+fn a_servers_ports_count_only_where_it_listens() -> Result<()> {
+    let lab = Pair::up()?.lab;
+    let ports = [6443, 9345, 2379, 2380];
+    lab.at("b")?
+        .run("iptables-legacy -A INPUT -p tcp -m multiport --dports 6443,9345,2379,2380 -j REJECT")?;
+    Checkup::of(&lab, "b")?.assert_passed("firewall");
+
+    let _servers = ports.map(|port| lab.serve("b", Serve::Tcp, port).expect("a free port"));
+    let connect = |port, expected| -> Result<()> {
+        assert_eq!(Client::tcp((lab.ip("b")?, port)).awaiting(expected).run(lab.at("a")?)?.seen, expected);
+        Ok(())
+    };
+    connect(6443, Seen::Refused)?;
+    let checkup = Checkup::of(&lab, "b")?;
+    checkup.finding("firewall", &["TCP 6443", "TCP 9345"]);
+    checkup.apply_fixes(&lab, "b")?;
+    ports.into_iter().try_for_each(|port| connect(port, Seen::Answered))?;
+    Checkup::of(&lab, "b")?.assert_passed("firewall");
+    Ok(())
+}
+
+#[test]
+fn many_blocked_nodes_are_all_counted_and_get_one_fix_for_their_range() -> Result<()> {
+    let pair = Pair::of(Pair::cluster(Wiring::FLANNEL))?;
+    let (lab, node) = (&pair.lab, pair.lab.at("b")?);
+    let entry = |n: u16| {
+        let [high, low] = n.to_be_bytes();
+        format!("fdb add 02:00:00:00:{high:02x}:{low:02x} dev flannel.1 dst 172.31.{}.{low} self\n", 8 + high)
+    };
+    node.feed("bridge", &["-batch", "-"], &(1..=300).map(entry).collect::<String>())?;
+    node.run("iptables-nft -A INPUT -p udp --dport 8472 -j DROP")?;
+    pair.call(OPEN, Seen::Timeout)?;
+    let checkup = Checkup::of(lab, "b")?;
+    let fix = text(&checkup.finding("firewall", &["from 301 nodes"])["fix"]);
+    assert!(fix.contains(" 172.31.0.0/20 ") && !fix.contains("&&"), "{fix}");
+    checkup.apply_fixes(lab, "b")?;
+    pair.call(OPEN, Seen::Answered)?;
+    Checkup::of(lab, "b")?.assert_passed("firewall");
+    Ok(())
 }
 
 #[test]
@@ -76,7 +118,8 @@ fn a_forward_policy_that_drops_what_calico_accepts() -> Result<()> {
     let checkup = Checkup::of(&pair.lab, "b")?;
     let rule = &checkup.finding("firewall", &["forwards"])["rule"];
     assert!(rule["backend"] == "iptables-legacy" && rule["index"].is_null(), "{rule}");
-    Ok(())
+    checkup.apply_fixes(&pair.lab, "b")?;
+    pair.call(OPEN, Seen::Answered).map(drop)
 }
 
 #[test]
@@ -101,7 +144,9 @@ fn the_cis_policy_that_shuts_other_nodes_out_of_metrics_server() -> Result<()> {
 fn a_node_that_knows_no_other_yet_is_judged_by_its_subnet() -> Result<()> {
     let lab = Lab::up(Cluster::new(Wiring::FLANNEL).node("a"))?;
     lab.at("a")?.run("iptables-nft -A INPUT -p udp --dport 8472 -j DROP")?;
-    Checkup::of(&lab, "a")?.finding("firewall", &["UDP 8472", "subnet"]);
+    let checkup = Checkup::of(&lab, "a")?;
+    let fix = text(&checkup.finding("firewall", &["UDP 8472", "subnet"])["fix"]);
+    assert!(fix.contains(" 172.31.1.0/24 "), "{fix}");
     let neighbour = lab.ip("a")?.to_string() + "1";
     lab.at("a")?.run(&format!("iptables-nft -I INPUT -s {neighbour} -j ACCEPT"))?;
     Checkup::of(&lab, "a")?.assert_passed("firewall");
@@ -114,7 +159,7 @@ fn what_cannot_be_decided_or_read_is_neither_passed_nor_failed() -> Result<()> {
     let toolless = Checkup::amid(&Surroundings::container(), &lab, "b")?;
     lab.at("b")?
         .run("iptables-legacy -A INPUT -p udp -m statistic --mode random --probability 0.5 -j DROP")?;
-    for (checkup, word) in [(toolless, "iptables-nft-save"), (Checkup::of(&lab, "b")?, "by chance")] {
+    for (checkup, word) in [(toolless, "iptables-nft-save"), (Checkup::of(&lab, "b")?, "at random")] {
         assert_eq!(
             (checkup.exit, checkup.status("firewall").as_str()),
             (Some(3), Some("unknown")),

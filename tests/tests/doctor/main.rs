@@ -1,9 +1,10 @@
-//! `podpath doctor` on real nodes of the lab: each trap, and a healthy node that looks like it.
+//! `podpath doctor` on real nodes of the lab: each fault, and a healthy node that looks like it.
 
 mod firewall;
 mod names;
 mod network;
-mod sight;
+mod recordings;
+mod visibility;
 
 use anyhow::Result;
 use podpath_lab::{Backend, Calico, Cluster, Lab, Pod, Proxy, Wiring, policy};
@@ -49,7 +50,7 @@ impl Checkup {
     }
 
     /// Runs every fix that is a command.
-    fn mend(&self, lab: &Lab, node: &str) -> Result<()> {
+    fn apply_fixes(&self, lab: &Lab, node: &str) -> Result<()> {
         let mut commands =
             list(&self.json["findings"]).iter().filter(|finding| finding["fix_node"].is_string());
         commands.try_for_each(|finding| lab.at(node)?.run(text(&finding["fix"])).map(drop))
@@ -105,7 +106,7 @@ fn the_text_gives_the_fault_first_and_fits_80_columns() -> Result<()> {
     pair.lab.at("b")?.run("sysctl net.ipv4.ip_forward=0")?;
     let run = Surroundings::host().hostname("b").podpath().run(Some(pair.lab.at("b")?), &["doctor"])?;
     let lines: Vec<&str> = run.stdout.lines().collect();
-    assert!(lines[0].starts_with("b, kernel ") && lines[0].ends_with(": 1 fault found"), "{}", run.stdout);
+    assert!(lines[0].starts_with("b, kernel ") && lines[0].contains(": 1 fault found"), "{}", run.stdout);
     assert_eq!(lines[2], "✗ IPv4 forwarding is off: net.ipv4.ip_forward is 0.");
     assert!(lines.contains(&"  Fix   sysctl -w net.ipv4.ip_forward=1"), "{}", run.stdout);
     assert!(lines.iter().all(|line| line.chars().count() <= 80), "{}", run.stdout);

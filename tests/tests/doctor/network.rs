@@ -17,7 +17,7 @@ fn forwarding_that_is_off_for_the_node_or_for_one_device() -> Result<()> {
         pair.call(OPEN, Seen::Timeout)?;
         let checkup = Checkup::of(&pair.lab, "b")?;
         assert_eq!(checkup.finding("forwarding", &[word])["cause"], "forwarding_disabled");
-        checkup.mend(&pair.lab, "b")?;
+        checkup.apply_fixes(&pair.lab, "b")?;
         pair.call(OPEN, Seen::Answered)?;
         Checkup::of(&pair.lab, "b")?.assert_passed("forwarding");
     }
@@ -49,7 +49,7 @@ fn second_nic(lab: &Lab) -> Result<()> {
 }
 
 #[test]
-fn strict_rp_filter_with_the_way_back_by_another_nic() -> Result<()> {
+fn strict_rp_filter_with_the_return_route_on_another_nic() -> Result<()> {
     let pair = Pair::up()?;
     let (lab, b) = (&pair.lab, pair.lab.at("b")?);
     second_nic(lab)?;
@@ -70,7 +70,7 @@ fn strict_rp_filter_with_the_way_back_by_another_nic() -> Result<()> {
         Checkup::of(lab, "b")?.assert_passed("reverse_path");
         b.sysctl(&[(format!("net/ipv4/conf/{device}/rp_filter"), "0")])?;
 
-        b.run(text(&finding["fix"]).split('`').nth(1).unwrap_or_default())?;
+        b.run(text(&finding["fix_commands"][0]["command"]))?;
         pair.call(OPEN, Seen::Answered)?;
     }
     Ok(())
@@ -82,7 +82,7 @@ fn a_second_default_route_is_asymmetric_unless_a_rule_answers_by_it() -> Result<
     second_nic(&lab)?;
     lab.at("b")?
         .run("sysctl net.ipv4.conf.all.rp_filter=1\nip route add default via 192.168.7.1 metric 200")?;
-    Checkup::of(&lab, "b")?.finding("reverse_path", &["come in by eth1", "back is by eth0"]);
+    Checkup::of(&lab, "b")?.finding("reverse_path", &["arrive on eth1", "return route uses eth0"]);
     lab.at("b")?.ip("route add default via 192.168.7.1 table 7\nrule add from 192.168.7.2 table 7\n")?;
     Checkup::of(&lab, "b")?.assert_passed("reverse_path");
     Ok(())
@@ -96,7 +96,7 @@ fn a_tunnel_that_is_one_byte_too_large_for_its_underlay() -> Result<()> {
     let checkup = Checkup::of(&lab, "b")?;
     let finding = checkup.finding("tunnel_mtu", &["flannel.1", "1450", "eth0", "1499"]);
     assert_eq!(finding["fix"], "ip link set dev flannel.1 mtu 1449");
-    checkup.mend(&lab, "b")?;
+    checkup.apply_fixes(&lab, "b")?;
     Checkup::of(&lab, "b")?.assert_passed("tunnel_mtu");
     Ok(())
 }

@@ -75,7 +75,7 @@ fn what_cannot_be_decided_gives_candidates() {
     let results: Vec<_> =
         service["candidates"].as_array().unwrap().iter().map(|each| &each["result"]).collect();
     assert_eq!((&service["result"], results), (&json!("unknown"), vec![&json!("drop"), &json!("accept")]));
-    assert!(service["candidates"][0]["reasons"].to_string().contains("by chance"));
+    assert!(service["candidates"][0]["reasons"].to_string().contains("at random"));
 
     let by_source_port = format!("{TO_NODE}:68 --proto udp");
     rules(UFW).declines(&by_source_port, 3, "the source port is not known");

@@ -1,7 +1,7 @@
 //! Dumps that are cut short, hide matches or lack a part get no verdict, and a word on what to run.
 
-use podpath::netfilter::{Decision, Query, Ruleset, SavedFile, Way};
-use podpath::recording::{Proto, Tuple};
+use podpath_netfilter::{Decision, Query, Ruleset, SavedFile, Way};
+use podpath_recording::{Proto, Tuple};
 
 use crate::*;
 

@@ -1,6 +1,7 @@
 //! `podpath explain`, from dumps alone. The dumps in `dumps/` are written after what the tools print.
 
 mod answers;
+mod by_objects;
 mod incomplete;
 mod limits;
 mod saved;
@@ -17,7 +18,7 @@ const OBJECTS: &str = include_str!("dumps/calico.yaml");
 const HOST: &str = include_str!("dumps/host.nft");
 const UFW: &str = include_str!("dumps/ufw.list");
 
-/// From another node's tunnel address to a pod whose policy admits only pods.
+/// From another node's tunnel address to a pod whose policy allows only pods.
 const DENIED: &str = "--from 10.42.81.192 --to 10.42.0.7:80 --in vxlan.calico --out cali1a";
 const ADMITTED: &str = "--from 10.42.81.200 --to 10.42.0.7:80 --in vxlan.calico --out cali1a";
 const TO_NODE: &str = "--from 192.0.2.9 --in eth0 --to 172.31.1.58";

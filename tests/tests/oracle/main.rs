@@ -3,7 +3,7 @@
 //!
 //! `PODPATH_ORACLE_SEEDS=FIRST..END` runs those rulesets in each test, each with 20 packets and their answers.
 
-mod dice;
+mod generator;
 mod iptables;
 mod nftables;
 mod node;
@@ -13,8 +13,8 @@ mod trial;
 
 use std::ops::Range;
 
-use podpath::netfilter::Backend;
 use podpath_lab::Missing;
+use podpath_netfilter::Backend;
 
 #[derive(Debug, Default)]
 struct Tally {
@@ -39,7 +39,7 @@ fn agrees(backends: &[Backend]) {
     }
     let (mut tally, mut failed) = (Tally::default(), Vec::new());
     for seed in seeds() {
-        match trial::Trial::run(seed, backends, &mut tally) {
+        match trial::OracleCase::run(seed, backends, &mut tally) {
             Ok(()) => {}
             Err(error) => match error.downcast_ref::<Missing>() {
                 Some(Missing(what)) => return podpath_tests::skip(what),

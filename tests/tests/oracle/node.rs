@@ -8,18 +8,18 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::socket::{setsockopt, sockopt};
-use podpath::netfilter::parse_routes;
-use podpath::recording::{IfIndex, Snapshot};
 use podpath_lab::{Netns, Tools, patience};
+use podpath_netfilter::parse_routes;
+use podpath_recording::{IfIndex, Snapshot};
 use socket2::{Domain, Protocol, Socket, Type};
 
-use crate::dice::{DEVICES, Dice};
+use crate::generator::{DEVICES, Generator};
 use crate::packet::Packet;
 use crate::trace::PRIORITY;
 
 const OWN_MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
 
-pub struct Node {
+pub struct TestNode {
     pub netns: Netns,
     /// Its routes, as `explain --routes` would read them.
     pub host: Snapshot,
@@ -27,8 +27,8 @@ pub struct Node {
     raw: Socket,
 }
 
-impl Node {
-    pub fn new(dice: &Dice) -> Result<Self> {
+impl TestNode {
+    pub fn new(generator: &Generator) -> Result<Self> {
         let netns = Netns::new(&Tools::default())?;
         netns.sysctl(&[
             ("net.ipv4.ip_forward", "1"),
@@ -46,7 +46,7 @@ impl Node {
         ])?;
         let (taps, raw) = netns.enter(|| {
             let raw = Socket::new(
-                dice.by_version(Domain::IPV4, Domain::IPV6),
+                generator.by_version(Domain::IPV4, Domain::IPV6),
                 Type::RAW,
                 Some(Protocol::from(libc::IPPROTO_RAW)),
             )?;
@@ -60,12 +60,12 @@ impl Node {
             );
             batch += &format!(
                 "address add {}/{} dev {device}\n",
-                dice.at(network, 1),
-                dice.by_version("24", "64 nodad")
+                generator.at(network, 1),
+                generator.by_version("24", "64 nodad")
             );
         }
-        netns.ip(&format!("{batch}route add default via {} dev eth0\n", dice.at(0, 9)))?;
-        let host = settled_routes(&netns, dice)?;
+        netns.ip(&format!("{batch}route add default via {} dev eth0\n", generator.at(0, 9)))?;
+        let host = settled_routes(&netns, generator)?;
         Ok(Self { netns, host, taps, raw })
     }
 
@@ -96,11 +96,12 @@ impl Node {
 }
 
 /// IPv6 adds the routes to its own addresses in the background.
-fn settled_routes(netns: &Netns, dice: &Dice) -> Result<Snapshot> {
+fn settled_routes(netns: &Netns, generator: &Generator) -> Result<Snapshot> {
     let started = Instant::now();
     loop {
         let routes = netns.run("ip route show table all")?;
-        if (0..DEVICES.len() as u8).all(|network| routes.contains(&format!("local {} ", dice.at(network, 1))))
+        if (0..DEVICES.len() as u8)
+            .all(|network| routes.contains(&format!("local {} ", generator.at(network, 1))))
         {
             return parse_routes(&routes);
         }

@@ -2,10 +2,10 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use podpath::netfilter::{Query, Tracking, Way};
-use podpath::recording::{Conntrack, CtState, Mark, Proto, Snapshot, Tuple};
+use podpath_netfilter::{Query, Tracking, Way};
+use podpath_recording::{Conntrack, CtState, Mark, Proto, Snapshot, Tuple};
 
-use crate::dice::{DEVICES, Dice};
+use crate::generator::{DEVICES, Generator};
 
 const FIN: u8 = 1;
 const SYN: u8 = 2;
@@ -26,9 +26,9 @@ pub struct Packet {
 }
 
 impl Packet {
-    pub fn random(dice: &mut Dice) -> Self {
-        let icmp = dice.by_version(Proto::ICMP, Proto::ICMPV6);
-        let proto = dice.pick(&[
+    pub fn random(generator: &mut Generator) -> Self {
+        let icmp = generator.by_version(Proto::ICMP, Proto::ICMPV6);
+        let proto = generator.pick(&[
             Proto::TCP,
             Proto::TCP,
             Proto::TCP,
@@ -38,36 +38,36 @@ impl Packet {
             icmp,
             Proto::IPIP,
         ]);
-        let input = (!dice.one_in(4)).then(|| dice.below(DEVICES.len()));
+        let input = (!generator.one_in(4)).then(|| generator.below(DEVICES.len()));
         let src = match input {
             // Half pass a strict reverse-path check.
-            Some(device) if dice.one_in(2) => dice.at(device as u8, 2),
-            Some(_) => dice.foreign(),
-            None => dice.own(),
+            Some(device) if generator.one_in(2) => generator.at(device as u8, 2),
+            Some(_) => generator.foreign(),
+            None => generator.own(),
         };
-        let all_nodes = dice.by_version(
+        let all_nodes = generator.by_version(
             IpAddr::from(Ipv4Addr::new(224, 0, 0, 1)),
             Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1).into(),
         );
-        let dst = match dice.below(8) {
+        let dst = match generator.below(8) {
             0 if input.is_some() && proto == Proto::UDP => {
-                dice.pick(&[all_nodes, dice.by_version(Ipv4Addr::BROADCAST.into(), all_nodes)])
+                generator.pick(&[all_nodes, generator.by_version(Ipv4Addr::BROADCAST.into(), all_nodes)])
             }
-            0..=2 => dice.own(),
-            _ => dice.foreign(),
+            0..=2 => generator.own(),
+            _ => generator.foreign(),
         };
-        let (sport, dport) = if proto.has_ports() { (dice.port(), dice.port()) } else { (0, 0) };
-        let is_invalid = (proto == Proto::TCP || proto.is_icmp()) && dice.one_in(6);
-        let (request, reply) = dice.by_version((8, 0), (128, 129));
+        let (sport, dport) = if proto.has_ports() { (generator.port(), generator.port()) } else { (0, 0) };
+        let is_invalid = (proto == Proto::TCP || proto.is_icmp()) && generator.one_in(6);
+        let (request, reply) = generator.by_version((8, 0), (128, 129));
         Self {
             tuple: Tuple { proto, src, sport, dst, dport },
             input,
-            mark: if input.is_none() { dice.mark() } else { 0 },
-            tcp_flags: if is_invalid { SYN | FIN } else { dice.pick(&[SYN, SYN, SYN, ACK]) },
+            mark: if input.is_none() { generator.mark() } else { 0 },
+            tcp_flags: if is_invalid { SYN | FIN } else { generator.pick(&[SYN, SYN, SYN, ACK]) },
             icmp_type: if is_invalid { reply } else { request },
-            ttl: dice.ttl(),
-            tos: dice.dscp() << 2,
-            padding: dice.pick(&[0, 20, 200]),
+            ttl: generator.ttl(),
+            tos: generator.dscp() << 2,
+            padding: generator.pick(&[0, 20, 200]),
             tracking: if is_invalid { Tracking::Invalid } else { Tracking::State(CtState::New) },
         }
     }

@@ -10,8 +10,8 @@ use netlink_packet_core::{
     NlasIterator,
 };
 use netlink_sys::{Socket, protocols};
-use podpath::netfilter::{Backend, RuleRef};
-use podpath::recording::{IfIndex, Mark, Tuple};
+use podpath_netfilter::{Backend, RuleRef};
+use podpath_recording::{IfIndex, Mark, Tuple};
 
 use crate::packet::tuple_of;
 

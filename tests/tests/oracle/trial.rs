@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
-use podpath::netfilter::{
+use podpath_netfilter::{
     Action, Backend, Decision, Ending, ObservedDrop, Query, Replay, Ruleset, SavedFile, blame,
 };
-use podpath::recording::{Dump, DumpSource, Firewall};
+use podpath_recording::{Dump, DumpSource, Firewall};
 
-use crate::dice::Dice;
-use crate::node::Node;
+use crate::generator::Generator;
+use crate::node::TestNode;
 use crate::packet::Packet;
 use crate::trace::{Hit, Trace, Tracer, WITNESS};
 use crate::{Tally, iptables, nftables};
@@ -18,9 +18,9 @@ const PACKETS: usize = 20;
 /// For how many of a ruleset's packets the counters are read before and after, which takes several programs.
 const COUNTED: usize = 2;
 
-pub struct Trial {
-    dice: Dice,
-    node: Node,
+pub struct OracleCase {
+    generator: Generator,
+    node: TestNode,
     /// The commands that dump the rules.
     dumpers: Vec<(DumpSource, String)>,
     firewall: Firewall,
@@ -29,40 +29,43 @@ pub struct Trial {
     counted: usize,
 }
 
-impl Trial {
+impl OracleCase {
     pub fn run(seed: u64, backends: &[Backend], tally: &mut Tally) -> Result<()> {
-        let mut trial = Self::new(Dice::new(seed, backends.len()), backends)?;
+        let mut trial = Self::new(Generator::new(seed, backends.len()), backends)?;
         (0..PACKETS).try_for_each(|_| trial.connection(tally)).map_err(|error| {
             let rules: String = trial.firewall.dumps.iter().map(|dump| dump.text.as_str()).collect();
             anyhow::anyhow!("{error:#}\n\nThe rules:\n{rules}")
         })
     }
 
-    fn new(mut dice: Dice, backends: &[Backend]) -> Result<Self> {
-        let node = Node::new(&dice)?;
-        let dumpers = load(&mut dice, &node, backends)?;
+    fn new(mut generator: Generator, backends: &[Backend]) -> Result<Self> {
+        let node = TestNode::new(&generator)?;
+        let dumpers = load(&mut generator, &node, backends)?;
         let firewall = dump(&node, &dumpers)?;
         // As a recording holds the dumps, or as a person saves them all in one file.
-        let ruleset = if dice.one_in(2) {
+        let ruleset = if generator.one_in(2) {
             Ruleset::from_firewall(&firewall)
         } else {
             let texts = dumpers
                 .iter()
                 .zip(&firewall.dumps)
                 .map(|((_, command), dump)| format!("$ {command}\n{}", dump.text));
-            Ruleset::from_saved(&[SavedFile { name: "the dumps".into(), text: texts.collect() }], dice.ipv6)?
+            Ruleset::from_saved(
+                &[SavedFile { name: "the dumps".into(), text: texts.collect() }],
+                generator.ipv6,
+            )?
         };
         let is_legacy =
             |dump: &&Dump| matches!(dump.source, DumpSource::IptablesLegacy | DumpSource::Ip6tablesLegacy);
         let legacy = firewall.dumps.iter().find(is_legacy).map_or("", |dump| &dump.text);
         let tracer = node.netns.enter(|| Tracer::open(legacy))?;
-        Ok(Self { dice, node, dumpers, firewall, ruleset, tracer, counted: 0 })
+        Ok(Self { generator, node, dumpers, firewall, ruleset, tracer, counted: 0 })
     }
 
     /// A first packet, and its answer if it leaves the node.
     fn connection(&mut self, tally: &mut Tally) -> Result<()> {
         self.tracer.forget_connections()?;
-        let first = Packet::random(&mut self.dice);
+        let first = Packet::random(&mut self.generator);
         let left = self.case(&first, tally)?.passed.filter(|passed| passed.opens_connection);
         match left.and_then(|left| first.answer(left.tuple, self.node.device_with(left.output?)?)) {
             Some(answer) => self.case(&answer, tally).map(drop),
@@ -115,40 +118,44 @@ impl Trial {
 }
 
 /// Loads random rules, and gives the commands that dump them.
-fn load(dice: &mut Dice, node: &Node, backends: &[Backend]) -> Result<Vec<(DumpSource, String)>> {
+fn load(
+    generator: &mut Generator,
+    node: &TestNode,
+    backends: &[Backend],
+) -> Result<Vec<(DumpSource, String)>> {
     let feed =
         |program: &str, args: &[&str], input: String| node.netns.feed(program, args, &input).context(input);
     let mut dumpers = Vec::new();
     if backends != [Backend::Nftables] {
-        feed("ipset", &["-exist", "restore"], iptables::ipsets(dice))?;
-        dumpers.push((DumpSource::Ipset, dice.pick(&["ipset save", "ipset list"]).to_owned()));
+        feed("ipset", &["-exist", "restore"], iptables::ipsets(generator))?;
+        dumpers.push((DumpSource::Ipset, generator.pick(&["ipset save", "ipset list"]).to_owned()));
     }
     for &backend in backends {
         let (mode, source) = match backend {
             Backend::IptablesLegacy => {
-                ("legacy", dice.by_version(DumpSource::IptablesLegacy, DumpSource::Ip6tablesLegacy))
+                ("legacy", generator.by_version(DumpSource::IptablesLegacy, DumpSource::Ip6tablesLegacy))
             }
             Backend::IptablesNft => {
-                ("nft", dice.by_version(DumpSource::IptablesNft, DumpSource::Ip6tablesNft))
+                ("nft", generator.by_version(DumpSource::IptablesNft, DumpSource::Ip6tablesNft))
             }
             Backend::Nftables => {
-                feed("nft", &["-f", "-"], nftables::rules(dice))?;
+                feed("nft", &["-f", "-"], nftables::rules(generator))?;
                 dumpers.push((
                     DumpSource::Nftables,
-                    format!("nft {}list ruleset", dice.pick(&["", "", "-a ", "-n "])),
+                    format!("nft {}list ruleset", generator.pick(&["", "", "-a ", "-n "])),
                 ));
                 continue;
             }
         };
-        let tool = format!("{}-{mode}", dice.by_version("iptables", "ip6tables"));
-        feed(&format!("{tool}-restore"), &[], iptables::rules(dice))?;
+        let tool = format!("{}-{mode}", generator.by_version("iptables", "ip6tables"));
+        feed(&format!("{tool}-restore"), &[], iptables::rules(generator))?;
         dumpers.push((source, format!("{tool}-save -c")));
     }
     feed("nft", &["-f", "-"], WITNESS.into())?;
     Ok(dumpers)
 }
 
-fn dump(node: &Node, dumpers: &[(DumpSource, String)]) -> Result<Firewall> {
+fn dump(node: &TestNode, dumpers: &[(DumpSource, String)]) -> Result<Firewall> {
     let read = |(source, command): &(DumpSource, String)| {
         let printed = node.netns.run(command)?;
         let text = printed.split_inclusive("\n}\n").filter(|table| !table.contains(" witness {")).collect();

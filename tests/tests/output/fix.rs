@@ -29,7 +29,7 @@ fn calls() -> Vec<Call> {
     pairs.filter(|(from, to)| from != to).flat_map(|(from, to)| PORTS.map(|port| (from, to, port))).collect()
 }
 
-/// A connection that a policy admits is answered at once, so a short wait tells the two apart.
+/// A connection that a policy allows is answered at once, so a short wait tells the two apart.
 fn answered(lab: &Lab, calls: &[Call]) -> Result<BTreeSet<Call>> {
     let call = |&(from, to, port): &Call| {
         let seen = Client::tcp((lab.ip(to)?, port)).awaiting(Seen::Timeout).run(lab.at(from)?)?.seen;
@@ -79,8 +79,8 @@ fn random_policy(name: &str, lab: &Lab, random: &mut StdRng) -> Result<Value> {
     Ok(policy::new(name, spec))
 }
 
-/// Some of the denied calls are recorded and mended. The fix must admit those, and change no other call.
-fn mends_exactly(lab: &mut Lab, seed: u64) -> Result<usize> {
+/// Some of the denied calls are recorded and fixed. The fix must allow those, and change no other call.
+fn fixes_exactly(lab: &mut Lab, seed: u64) -> Result<usize> {
     let random = &mut StdRng::seed_from_u64(seed);
     let names = ["shop/one", "shop/two", "lab/three"];
     lab.cluster.policies =
@@ -114,7 +114,7 @@ fn mends_exactly(lab: &mut Lab, seed: u64) -> Result<usize> {
 
 /// `PODPATH_POLICY_ROUNDS` makes it longer.
 #[test]
-fn the_fix_admits_the_recorded_flows_and_changes_no_other() -> Result<()> {
+fn the_fix_allows_the_recorded_flows_and_changes_no_other() -> Result<()> {
     let mut cluster = Cluster::new(Wiring::CALICO).node("a").node("b");
     for (name, node, tier) in PODS {
         cluster = cluster.pod(Pod::new(name, node).label("tier", tier).port("admin", Protocol::Tcp, 81));
@@ -123,9 +123,9 @@ fn the_fix_admits_the_recorded_flows_and_changes_no_other() -> Result<()> {
     let servers = PODS.iter().flat_map(|(name, ..)| PORTS.map(|port| lab.serve(name, Serve::Tcp, port)));
     let _servers = servers.collect::<Result<Vec<_>>>()?;
     let rounds = std::env::var("PODPATH_POLICY_ROUNDS").map_or(Ok(3), |rounds| rounds.parse())?;
-    let mended = (0..rounds).map(|seed| mends_exactly(&mut lab, seed)).sum::<Result<usize>>()?;
-    println!("{mended} flows mended in {rounds} rounds");
-    assert!(mended > 0);
+    let fixed = (0..rounds).map(|seed| fixes_exactly(&mut lab, seed)).sum::<Result<usize>>()?;
+    println!("{fixed} flows fixed in {rounds} rounds");
+    assert!(fixed > 0);
     Ok(())
 }
 

@@ -10,7 +10,7 @@ use crate::incident::{INCIDENTS, Incident, MARKUP, SCANNED};
 const TAB: u32 = 9;
 
 /// None where there is no browser.
-fn open(incident: &Incident, name: &str) -> Result<Option<Browser>> {
+pub fn open(incident: &Incident, name: &str) -> Result<Option<Browser>> {
     if !has("chromium") {
         return Ok(None);
     }
@@ -21,10 +21,10 @@ fn open(incident: &Incident, name: &str) -> Result<Option<Browser>> {
 
 /// It asked for nothing but itself, and neither its script nor its security policy complained.
 #[track_caller]
-fn assert_undisturbed(page: &Browser) {
+pub fn assert_undisturbed(page: &Browser) {
     assert_eq!(page.events("Network.requestWillBeSent").len(), 1);
-    for complaint in ["Runtime.exceptionThrown", "Log.entryAdded"] {
-        assert!(page.events(complaint).is_empty(), "{:?}", page.events(complaint));
+    for error in ["Runtime.exceptionThrown", "Log.entryAdded"] {
+        assert!(page.events(error).is_empty(), "{:?}", page.events(error));
     }
 }
 
@@ -32,23 +32,23 @@ fn assert_undisturbed(page: &Browser) {
 fn the_page_tells_the_incident_to_any_reader() -> Result<()> {
     let Some(mut page) = open(&INCIDENTS.metrics, "report.html")? else { return Ok(()) };
     begins_with_the_verdict(&mut page)?;
-    draws_the_way(&mut page)?;
+    draws_the_path(&mut page)?;
     works_by_keyboard(&mut page)?;
     filters_by_node(&mut page)?;
     is_readable_in_each_medium(&mut page)?;
+    page.eval("dispatchEvent(new Event('beforeprint'))")?;
+    assert!(page.shown("#manifests pre")?.concat().contains("kind: NetworkPolicy"), "paper has the fix");
     assert_undisturbed(&page);
     Ok(())
 }
 
 fn begins_with_the_verdict(page: &mut Browser) -> Result<()> {
-    assert_eq!(page.shown("h1")?, ["✗ 2 of 3 flows failed"]);
-    let sections = page.eval("[...document.querySelectorAll('section')].map(it => it.id)")?;
-    assert_eq!(sections, json!(["verdicts", "matrix", "flows", "nodes"]));
+    assert_eq!(page.shown("h1")?, ["✗ Dropped on server-1 by NetworkPolicy (2 of 3 flows failed)"]);
+    let sections = page.eval("[...document.querySelectorAll('section:not(#timeline)')].map(it => it.id)")?;
+    assert_eq!(sections, json!(["verdicts", "matrix", "flows", "paths", "nodes"]));
     let faults = page.shown(".fault")?;
     assert_eq!(faults.len(), 1);
-    for words in
-        ["Dropped on server-1", "kube-system/default-network-policy", "Admit the client to TCP 10250"]
-    {
+    for words in ["Dropped on server-1", "kube-system/default-network-policy", "TCP 10250"] {
         assert!(faults[0].contains(words), "{faults:?}");
     }
     // Each cell says in a word and a mark what its colour says.
@@ -56,12 +56,12 @@ fn begins_with_the_verdict(page: &mut Browser) -> Result<()> {
     Ok(())
 }
 
-fn draws_the_way(page: &mut Browser) -> Result<()> {
+fn draws_the_path(page: &mut Browser) -> Result<()> {
     assert_eq!(page.shown("svg .name")?, ["server-2", "server-1"]);
-    assert_eq!(page.shown("svg .death .title")?, ["dropped in FORWARD"]);
+    assert_eq!(page.shown("svg .failure .title")?, ["dropped in FORWARD"]);
     assert!(page.shown("svg .label")?.concat().starts_with("VXLAN 4096"));
-    let lit = page.shown(".steps .lit")?;
-    assert!(lit.len() == 1 && lit[0].contains("Drop if no policies passed packet"), "{lit:?}");
+    let rule = page.shown(".steps .highlighted")?;
+    assert!(rule.len() == 1 && rule[0].contains("Drop if no policies passed packet"), "{rule:?}");
     let overflowing = "[...document.querySelectorAll('.stop text')]
         .filter(it => it.getBBox().width + 10 > it.parentNode.querySelector('rect').getBBox().width).length";
     assert_eq!(page.eval(overflowing)?, 0);
@@ -111,7 +111,7 @@ const CONTRAST: &str = "(() => {
     return [light(behind(document.body)) > 0.5, Math.min(...ratios.map(it => Math.max(it, 1 / it)))];
 })()";
 
-fn is_readable_in_each_medium(page: &mut Browser) -> Result<()> {
+pub fn is_readable_in_each_medium(page: &mut Browser) -> Result<()> {
     for (media, scheme, is_light) in
         [("screen", "light", true), ("screen", "dark", false), ("print", "dark", true)]
     {
@@ -121,13 +121,11 @@ fn is_readable_in_each_medium(page: &mut Browser) -> Result<()> {
         assert!(light == is_light && contrast >= 4.5, "{media} {scheme}: {light} {contrast}");
         assert_eq!(page.shown("#filter")?.is_empty(), media == "print");
     }
-    page.eval("dispatchEvent(new Event('beforeprint'))")?;
-    assert!(page.shown("#manifests pre")?.concat().contains("kind: NetworkPolicy"), "paper has the fix");
     Ok(())
 }
 
 #[test]
-fn a_reply_dies_in_the_clients_column() -> Result<()> {
+fn a_reply_is_dropped_in_the_clients_column() -> Result<()> {
     let Some(mut page) = open(&INCIDENTS.late, "report.html")? else { return Ok(()) };
     assert_eq!(page.shown("svg .name")?, ["server-2", "server-1"]);
     assert_eq!(
@@ -142,7 +140,9 @@ fn a_reply_dies_in_the_clients_column() -> Result<()> {
 fn markup_from_a_rule_or_a_label_stays_text() -> Result<()> {
     let Some(mut page) = open(&INCIDENTS.hostile, "report.html")? else { return Ok(()) };
     assert!(page.shown(".fault dd")?.concat().contains(&format!("note={MARKUP}")));
-    assert!(page.shown(".steps .lit")?.concat().contains(MARKUP));
+    assert!(page.shown(".steps .highlighted")?.concat().contains(MARKUP));
+    let code = page.shown("#verdicts code, #verdicts pre.copy, #flows code")?;
+    assert!(!code.contains(&"reboot".to_owned()), "backticks from outside made a command: {code:?}");
     assert_eq!(page.eval("[document.images.length, document.scripts.length]")?, json!([0, 1]));
     assert_undisturbed(&page);
     Ok(())

@@ -12,8 +12,8 @@ use podpath_lab::{Client, Cluster, Finished, Lab, Pod, Seen, Serve, Wiring, poli
 use podpath_tests::pair::plain;
 use serde_json::json;
 
-/// What a browser, a terminal or an XML parser would act on, if it were not kept as text.
-pub const MARKUP: &str = "<img src=x onerror=alert(1)></pre><script>document.title=1</script>]]>";
+/// What a browser, a terminal, a shell or an XML parser would act on, if it were not kept as text.
+pub const MARKUP: &str = "<img src=x onerror=alert(1)></pre><script>document.title=1</script>]]> `reboot` ";
 const CONTROLS: &str = "\x1b]0;title\x07\x1b[2J\u{9b}\u{202e}";
 
 pub const SCANNED: u16 = 10_000;
@@ -49,7 +49,7 @@ impl Incident {
         Ok(file)
     }
 
-    fn of(
+    pub fn of(
         name: &str,
         lab: &Lab,
         nodes: &[&str],

@@ -58,8 +58,10 @@ fn the_verdict_comes_first_and_each_thing_once() -> Result<()> {
     let run = INCIDENTS.metrics.report(&[])?;
     let text = &run.stdout;
     assert_eq!((run.status.code(), &*run.stderr), (Some(1), ""));
-    assert!(text.starts_with("✗ server-2 → kube-system/rke2-metrics-server"), "{text}");
-    assert!(text.lines().nth(1).unwrap().starts_with("  dropped on server-1 by the NetworkPolicy"), "{text}");
+    let lines: Vec<_> = text.lines().collect();
+    assert_eq!(lines[0], "✗ Dropped on server-1 by NetworkPolicy (2 of 3 flows failed)");
+    assert!(lines[2].starts_with("✗ server-2 → kube-system/rke2-metrics-server"), "{text}");
+    assert!(lines[3].starts_with("  dropped on server-1 by the NetworkPolicy"), "{text}");
     for once in ["CIS", "kubectl apply", "server-2's tunnel address", "server-3's tunnel address", "✓"] {
         assert_eq!(text.matches(once).count(), 1, "{once} in\n{text}");
     }
@@ -108,11 +110,12 @@ fn control_characters_from_outside_reach_no_terminal() -> Result<()> {
 }
 
 #[test]
-fn where_only_some_fail_it_says_what_sets_those_apart() -> Result<()> {
+fn where_only_some_fail_it_counts_them_and_draws_no_conclusion_from_two() -> Result<()> {
     let text = INCIDENTS.late.report(&[])?.stdout.split_whitespace().collect::<Vec<_>>().join(" ");
-    for words in ["reply dropped on server-2", "(1 of 2 connections)", "began after the last delivered one"] {
+    for words in ["reply dropped on server-2", "(1 of 2 connections)"] {
         assert!(text.contains(words), "{words} in\n{text}");
     }
+    assert_eq!(INCIDENTS.late.report(&["-o", "json"])?.json()?.get("comparisons"), None);
     Ok(())
 }
 

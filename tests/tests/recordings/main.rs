@@ -4,6 +4,9 @@
 mod damage;
 mod fixtures;
 mod joining;
+mod later_releases;
+mod sections;
+mod without_reasons;
 
 use std::fs;
 use std::path::{Path, PathBuf};

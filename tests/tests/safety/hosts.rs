@@ -33,7 +33,7 @@ struct Traced {
 }
 
 impl Traced {
-    fn amid(surroundings: &Surroundings, pair: &Pair) -> Result<Self> {
+    fn run_in(surroundings: &Surroundings, pair: &Pair) -> Result<Self> {
         let file = pair.file("b.podpath");
         let trace =
             surroundings.podpath().trace(pair.lab.at("b")?, &["-o", "json", "-w", &file, "--force"])?;
@@ -62,7 +62,7 @@ impl Traced {
 fn the_only_tools_are_in_kube_proxys_or_calico_nodes_container() -> Result<()> {
     let (pair, bare) = (guarded()?, Surroundings::container());
     let b = pair.lab.at("b")?;
-    let alone = Traced::amid(&bare, &pair)?;
+    let alone = Traced::run_in(&bare, &pair)?;
     assert!(alone.verdict["rule"].is_null() && alone.verdict["outcome"] == "refused", "{:#}", alone.verdict);
     assert!(
         alone.stderr.contains("warning") && alone.stderr.contains("iptables-legacy-save"),
@@ -74,13 +74,13 @@ fn the_only_tools_are_in_kube_proxys_or_calico_nodes_container() -> Result<()> {
     // Neither /proc nor /dev is needed where the tools are.
     let calico = bare.clone().programs(&RULE_TOOLS[2..]).emptying("/proc").emptying("/dev");
     let _calico = calico.resident(b, "calico-node", &["-felix"])?;
-    Traced::amid(&bare, &pair)?.assert_read_all();
+    Traced::run_in(&bare, &pair)?.assert_read_all();
     Ok(())
 }
 
 #[test]
 fn a_debug_pod_uses_the_tools_under_host() -> Result<()> {
-    Traced::amid(&Surroundings::container().host_root(), &guarded()?)?.assert_read_all();
+    Traced::run_in(&Surroundings::container().host_root(), &guarded()?)?.assert_read_all();
     Ok(())
 }
 
@@ -99,18 +99,18 @@ fn a_tool_that_cannot_read_the_rules_gives_way_to_one_that_can() -> Result<()> {
     // Asked for its version, it claims to be the newest.
     let stale = "[ \"$1\" = --version ] && echo 'iptables-nft-save v9.9' || \
                  echo \"# Table \\`filter' is incompatible, use 'nft' tool.\"; exit 0";
-    Traced::amid(&wrapping(equipped, stale), &pair)?.assert_read_all();
+    Traced::run_in(&wrapping(equipped, stale), &pair)?.assert_read_all();
     Ok(())
 }
 
 #[test]
 fn a_borrowed_tool_gets_two_capabilities_and_none_of_podpaths_environment() -> Result<()> {
     let pair = guarded()?;
-    let tattling =
+    let report_status =
         "while read -r line; do echo \"$line\"; done </proc/self/status >/tmp/self; export -p >>/tmp/self";
-    let root = wrapping(Surroundings::container().programs(&RULE_TOOLS), tattling);
+    let root = wrapping(Surroundings::container().programs(&RULE_TOOLS), report_status);
     let proxy = root.resident(pair.lab.at("b")?, "kube-proxy", &[])?;
-    Traced::amid(&Surroundings::container().after("export KUBECONFIG=/secret"), &pair)?.assert_read_all();
+    Traced::run_in(&Surroundings::container().after("export KUBECONFIG=/secret"), &pair)?.assert_read_all();
     let told = std::fs::read_to_string(proxy.path("/tmp/self"))?;
     for line in ["CapPrm:\t0000000000003000", "CapBnd:\t0000000000003000", "NoNewPrivs:\t1", "export PATH="] {
         assert!(told.contains(line), "no `{line}` in {told}");
@@ -129,11 +129,11 @@ fn no_tool_is_taken_from_a_process_that_does_not_administer_the_node() -> Result
         root.clone().unprivileged().resident(b, "kube-proxy", &[])?,
         root.clone().capabilities(&["net_raw"]).resident(b, "kube-proxy", &[])?,
     ];
-    let traced = Traced::amid(&Surroundings::container(), &pair)?;
+    let traced = Traced::run_in(&Surroundings::container(), &pair)?;
     assert_eq!(list(&traced.firewall["dumps"]), [] as [Value; 0]);
 
     let real = root.resident(b, "kube-proxy", &[])?;
-    Traced::amid(&Surroundings::container(), &pair)?.assert_read_all();
+    Traced::run_in(&Surroundings::container(), &pair)?.assert_read_all();
     assert!(Path::new(&real.path("/tmp/ran")).exists());
     assert!(!pretenders.iter().any(|pretender| Path::new(&pretender.path("/tmp/ran")).exists()));
     Ok(())
@@ -147,7 +147,7 @@ fn among_240_pods_the_last_ones_own_rule_is_named() -> Result<()> {
     let crowd = (0..239).fold(nodes, |cluster, number| cluster.pod(Pod::new(&format!("idle-{number}"), "b")));
     let pair = Pair::of(crowd.pod(Pod::new("client", "a")).pod(Pod::new("web", "b")))?;
     pair.lab.at("web")?.run("iptables-nft -A INPUT -p tcp -j REJECT")?;
-    let traced = Traced::amid(&Surroundings::host(), &pair)?;
+    let traced = Traced::run_in(&Surroundings::host(), &pair)?;
     assert_eq!(traced.verdict["rule"]["chain"], "INPUT", "{:#}", traced.verdict);
     assert!(!traced.stderr.contains("pods"), "{}", traced.stderr);
     Ok(())

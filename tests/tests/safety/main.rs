@@ -2,10 +2,10 @@
 //! ends when something goes wrong around it.
 
 mod bad_input;
+mod capabilities;
+mod failures;
 mod hosts;
-mod mishaps;
 mod privacy;
-mod rights;
 mod untouched;
 
 use anyhow::Result;

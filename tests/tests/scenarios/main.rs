@@ -3,4 +3,6 @@
 mod lab;
 mod on_a_node;
 mod readme;
+mod real_rules;
 mod verify;
+mod wire;

@@ -6,7 +6,7 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use podpath_lab::{Netns, Podpath, Tools, patience};
+use podpath_lab::{Netns, Podpath, Tools, long_timeout};
 
 fn podpath() -> Podpath {
     Podpath::new(podpath_tests::podpath())
@@ -67,7 +67,7 @@ fn processes_with(variable: &str) -> Vec<String> {
 fn eventually(what: &str, happened: impl Fn() -> bool) -> Result<()> {
     let started = Instant::now();
     while !happened() {
-        ensure!(started.elapsed() < patience(), "waited in vain for {what}");
+        ensure!(started.elapsed() < long_timeout(), "timed out waiting for {what}");
         std::thread::sleep(Duration::from_millis(20));
     }
     Ok(())

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::os::unix::fs::PermissionsExt;
 
 use anyhow::Result;
-use podpath_lab::scenario::{A, B, CLIENT, Finding, Scenario, Suite, Trial, from};
+use podpath_lab::scenario::{A, B, CLIENT, Scenario, Suite, Trial, TrialResult, from};
 use podpath_lab::{Podpath, Tools, scenarios};
 use serde_json::Value;
 
@@ -89,14 +89,23 @@ fn a_firewall_that_lets_the_packet_through_fails_the_kernels_column() -> Result<
 #[test]
 fn a_wrong_expectation_fails_podpaths_column() -> Result<()> {
     let dropped = Scenario::new("wrong", "").run(B, "<iptables> -I FORWARD -j DROP");
-    for (flow, complaint) in [
+    for (flow, mismatch) in [
         (from(CLIENT).dropped("firewall", A), "node is node-b, not node-a"),
         (from(CLIENT).dropped("network_policy", B), "cause is firewall, not network_policy"),
     ] {
         let trial = trial(&dropped.clone().flow(flow))?;
-        assert_eq!(trial.kernel, Finding::Right);
-        assert!(trial.failed() && trial.podpath.problems()[0].contains(complaint), "{trial:?}");
+        assert_eq!(trial.kernel, TrialResult::Right);
+        assert!(trial.failed() && trial.podpath.problems()[0].contains(mismatch), "{trial:?}");
     }
+    Ok(())
+}
+
+#[test]
+fn a_running_trace_that_lacks_a_verdict_fails_podpaths_column() -> Result<()> {
+    let healthy = Scenario::new("wrong", "").flow(from(CLIENT).delivered(B));
+    let trial = trial(&healthy.step(|stage| stage.wait_for_live_verdict("no such verdict")))?;
+    assert_eq!(trial.kernel, TrialResult::NotReached);
+    assert!(trial.podpath.problems()[0].contains("no such verdict"), "{trial:?}");
     Ok(())
 }
 

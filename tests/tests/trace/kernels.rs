@@ -46,7 +46,7 @@ fn guarded() -> Result<Pair> {
 #[test]
 fn missing_fields_cost_detail_and_not_the_rule() -> Result<()> {
     let (warnings, verdict) = trace_without(&guarded()?, &["_nfct", "gso_size", "mark", "skb_iif"])?;
-    for detail in ["conntrack entry", "offloaded segments", "a packet's mark", "came in by"] {
+    for detail in ["conntrack entry", "offloaded segments", "a packet's mark", "input device"] {
         assert!(warnings.contains(detail), "{warnings}");
     }
     assert_names_the_rule(&verdict);

@@ -3,6 +3,7 @@
 mod guest;
 mod kernels;
 mod live;
+mod logging;
 mod odd_packets;
 mod overload;
 mod overnight;

@@ -5,13 +5,13 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
-use super::Exit;
-use super::report::Inputs;
+use super::{Exit, arguments};
 use crate::cluster::folder::Folder;
 use crate::cluster::{self, Access, Request};
-use crate::diagnose::check::{self, Expect, Grade, Log};
-use crate::diagnose::command;
-use crate::render::{self, Format};
+use crate::inputs::Inputs;
+use crate::render::{self, ApplyFix, Format};
+use podpath_analysis::Command;
+use podpath_analysis::diagnose::check::{self, Expect, Grade, Log};
 
 /// Test a target from the nodes that call it, and say which client fails and why
 #[derive(clap::Args)]
@@ -45,19 +45,36 @@ pub fn run(mut args: Args) -> Result<Exit> {
             .and_then(|()| out.flush())?;
         return Ok(Exit::NoFault);
     }
-    refuse_to_open(args.request.expect, args.output)?;
+    check_format(args.request.expect, args.output)?;
     let folder = Folder::new(args.write.as_deref())?;
     let log = cluster::check(&args.request, &args.access, &folder)?;
     args.render.fix_command = Some(fix_command(&args));
-    answer(log, Inputs::find(std::slice::from_ref(&folder.path), &[])?, args.output, args.render)
+    print_result(log, Inputs::find(std::slice::from_ref(&folder.path), &[])?, args.output, args.render)
 }
 
 /// Prints a check's result from the files that it wrote.
-pub(super) fn answer(log: Log, inputs: Inputs, format: Format, mut options: render::Options) -> Result<Exit> {
-    refuse_to_open(log.expect, format)?;
-    let (mut report, _) = inputs.analyse()?;
+pub(super) fn print_result(
+    log: Log,
+    inputs: Inputs,
+    format: Format,
+    mut options: render::Options,
+) -> Result<Exit> {
+    check_format(log.expect, format)?;
+    let (mut report, objects) = inputs.analyse()?;
+    options.objects = objects.into();
     report.warnings.iter().for_each(render::warn);
-    let check = check::grade(log, &mut report);
+    let limits = options.limits.limits();
+    report.flows = report.flows.iter().map(|flow| limits.apply(flow).into_owned()).collect();
+    let mut check = check::grade(log, &mut report);
+    if limits.results(&report.flows, &report.paths).iter().any(|result| result.exceeded) {
+        check.result = Grade::Failed;
+    }
+    if check.expect == Expect::Denied {
+        // The denial is wanted, so no format may offer to undo it.
+        for flow in &mut report.flows {
+            (flow.verdict.fix, flow.verdict.policy_fix) = (None, None);
+        }
+    }
     options.recordings = inputs.recordings;
     let written = render::check::write(format, &check, report, options, render::stdout())?;
     Ok(match check.result {
@@ -68,33 +85,26 @@ pub(super) fn answer(log: Log, inputs: Inputs, format: Format, mut options: rend
     })
 }
 
-fn refuse_to_open(expect: Expect, format: Format) -> Result<()> {
-    let opens = expect == Expect::Denied && format == Format::Fix;
-    ensure!(!opens, "-o fix would admit the very connections that --expect denied wants blocked");
+fn check_format(expect: Expect, format: Format) -> Result<()> {
+    let is_contradictory = expect == Expect::Denied && format == Format::Fix;
+    ensure!(
+        !is_contradictory,
+        "-o fix would allow the connections that --expect denied expects to be blocked"
+    );
     Ok(())
 }
 
 /// The fix must go to the cluster that was checked, whatever kubectl's current one is.
-fn fix_command(args: &Args) -> String {
-    let mut make = vec!["podpath".to_owned()];
-    match &args.write {
-        Some(folder) => make.extend(["report".to_owned(), folder.display().to_string()]),
-        None => make.extend(without_format(std::env::args_os().skip(1).map(|it| it.display().to_string()))),
-    }
+fn fix_command(args: &Args) -> ApplyFix {
+    let arguments = match &args.write {
+        Some(folder) => {
+            let report = ["report".to_owned(), folder.display().to_string()];
+            report.into_iter().chain(arguments::fix_scope(args.render.fix_scope)).collect()
+        }
+        None => arguments::without_format(),
+    };
     let kubeconfig = args.access.kubeconfig.iter().map(|file| format!("--kubeconfig={}", file.display()));
     let context = args.access.context.iter().map(|context| format!("--context={context}"));
-    let kubectl = ["kubectl".to_owned()].into_iter().chain(kubeconfig).chain(context);
-    format!("{} -o fix | {} apply -f -", command(make), command(kubectl))
-}
-
-fn without_format(mut words: impl Iterator<Item = String>) -> Vec<String> {
-    let mut kept = Vec::new();
-    while let Some(word) = words.next() {
-        if word == "-o" || word == "--output" {
-            words.next();
-        } else if !word.starts_with("-o") && !word.starts_with("--output=") {
-            kept.push(word);
-        }
-    }
-    kept
+    let kubectl_options: Vec<_> = kubeconfig.chain(context).collect();
+    ApplyFix { command: Command::apply_fix(arguments, &kubectl_options), reads_saved_objects: false }
 }

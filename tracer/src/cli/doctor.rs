@@ -1,23 +1,44 @@
 //! `podpath doctor`.
 
-use anyhow::Context;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
 
 use super::Exit;
-use crate::capture::probes;
-use crate::capture::snapshot::{Depth, Node};
-use crate::doctor::{self, Facts, Status};
-use crate::recording::Time;
+use crate::cluster::{self, Access};
+use crate::inputs::{self, Inputs};
 use crate::render;
+use podpath_analysis::doctor::{self, Checkup, Facts, Status};
+use podpath_capture::probes;
+use podpath_capture::snapshot::{Depth, LocalNode};
+use podpath_recording::Time;
 
-/// Flag this node's known traps, and say what a trace can see here
+/// Find known misconfigurations of this node, of recorded nodes, or of all nodes
 ///
-/// Sends no packet and changes nothing. The checks need no BPF, so they also run on a kernel that is too old to
-/// trace. Exits with 1 if it finds a fault, and with 3 if it finds none but could not check everything.
+/// Sends no packet and changes no node's settings. The checks need no BPF, so they also run on a kernel that is too old
+/// to trace. Exits with 1 if it finds a fault, and with 3 if it finds none but could not check everything.
 #[derive(clap::Args)]
+#[command(mut_group("Access", |group| group.requires("cluster")))]
 pub struct Args {
+    /// Recordings, or a folder of them, to check in place of this node
+    #[arg(value_name = "FILE")]
+    files: Vec<PathBuf>,
+
+    /// What `kubectl get -A -o yaml` or `-o json` printed, to compare the nodes with
+    #[arg(long, value_name = "FILE")]
+    objects: Vec<PathBuf>,
+
+    /// Check every node of the cluster, reached as `podpath check` reaches them
+    #[arg(long, conflicts_with_all = ["files", "objects"])]
+    cluster: bool,
+
     /// How to print the findings
     #[arg(short, long, value_enum, value_name = "FORMAT", default_value_t)]
     output: Format,
+
+    #[command(flatten)]
+    access: Access,
 }
 
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
@@ -28,16 +49,13 @@ enum Format {
 }
 
 pub fn run(args: Args) -> anyhow::Result<Exit> {
-    let node = Node::open()?;
-    let checkup = doctor::examine(&Facts {
-        node: node.name(),
-        kernel: probes::kernel_release(),
-        snapshot: node.snapshot(Depth::Full, Time::default()),
-        pods: node.pod_outlines(),
-        pod_ranges: node.pod_ranges(),
-        names: node.names(),
-        probes: probes::what_is_visible().map_err(|error| format!("{error:#}")),
-    });
+    let checkup = match args.cluster {
+        true => of_cluster(&args.access)?,
+        false if args.files.is_empty() => {
+            doctor::examine(&[this_node()?], &inputs::read_objects(&args.objects)?, &[])
+        }
+        false => of_recordings(&Inputs::find(&args.files, &args.objects)?)?,
+    };
     match args.output {
         Format::Text => render::checkup(&checkup, render::stdout()),
         Format::Json => render::json(&checkup, render::stdout()),
@@ -48,4 +66,33 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
         Some(Status::Unknown) => Exit::Inconclusive,
         _ => Exit::NoFault,
     })
+}
+
+fn this_node() -> anyhow::Result<Facts> {
+    let node = LocalNode::open()?;
+    Ok(Facts {
+        node: node.name(),
+        kernel: probes::kernel_release(),
+        snapshot: Arc::new(node.snapshot(Depth::Full, Time::default())),
+        pods: node.pod_outlines().into_iter().map(Arc::new).collect(),
+        names: Some(node.names()),
+        probes: probes::what_is_visible().map_err(|error| format!("{error:#}")),
+    })
+}
+
+fn of_recordings(inputs: &Inputs) -> anyhow::Result<Checkup> {
+    ensure!(
+        !inputs.recordings.is_empty(),
+        "no file named *.podpath is in that folder; `podpath trace -w FILE` writes one"
+    );
+    let (recordings, warnings): (Vec<_>, Vec<_>) =
+        inputs::read_recordings(&inputs.recordings)?.into_iter().unzip();
+    warnings.iter().flatten().for_each(render::warn);
+    let nodes = recordings.into_iter().map(|recording| recording.node).collect();
+    Ok(doctor::examine(&Facts::of_recordings(nodes), &inputs::read_objects(&inputs.objects)?, &[]))
+}
+
+fn of_cluster(access: &Access) -> anyhow::Result<Checkup> {
+    let survey = cluster::survey(access)?;
+    Ok(doctor::examine(&survey.nodes, &survey.objects, &survey.unreached))
 }

@@ -7,11 +7,13 @@ use std::path::PathBuf;
 use anyhow::{Context, ensure};
 
 use super::Exit;
-use crate::diagnose::{self, Question};
-use crate::netfilter::{Decision, Ruleset, SavedFile, Tracking, parse_routes};
-use crate::policy::{Admit, Objects};
-use crate::recording::{CtState, Mark, Proto, Snapshot};
-use crate::render::{self, FixScope, Page, Terminal};
+use crate::inputs::read_objects;
+use crate::render::{self, FixScope, Printer, Terminal};
+use podpath_analysis::Command;
+use podpath_analysis::diagnose::{self, Question};
+use podpath_analysis::policy::PolicyFix;
+use podpath_netfilter::{Decision, Ruleset, SavedFile, Tracking, parse_routes};
+use podpath_recording::{CtState, Mark, Proto, Snapshot};
 
 /// Say what saved firewall rules do with a packet; needs no root and no trace
 #[derive(clap::Args)]
@@ -44,19 +46,19 @@ pub struct Args {
     #[arg(long, value_parser = proto, default_value = "tcp")]
     proto: Proto,
 
-    /// The device that it comes in by; without --out, the packet is for the node
+    /// The device that receives it; without --out, the packet is for the node
     #[arg(long = "in", value_name = "DEVICE", value_parser = device)]
     input: Option<String>,
 
-    /// The device that it leaves by; without --in, the node sends the packet
+    /// The device that sends it; without --in, the node sends the packet
     #[arg(long = "out", value_name = "DEVICE", value_parser = device)]
     out: Option<String>,
 
-    /// What connection tracking makes of it
+    /// Its conntrack state
     #[arg(long, value_enum, ignore_case = true, default_value_t)]
     state: State,
 
-    /// The mark that it has before any rule runs
+    /// Its mark before any rule runs
     #[arg(long, value_name = "N", value_parser = mark, default_value = "0")]
     mark: Mark,
 
@@ -64,7 +66,7 @@ pub struct Args {
     #[arg(short, long, value_enum, value_name = "FORMAT", default_value_t)]
     output: Format,
 
-    /// Whom the NetworkPolicy of `-o fix` admits
+    /// Which sources the NetworkPolicy of `-o fix` allows
     #[arg(long, value_enum, value_name = "SCOPE", default_value_t)]
     fix_scope: FixScope,
 
@@ -90,7 +92,7 @@ enum Format {
     Text,
     /// One object, with every step
     Json,
-    /// The NetworkPolicy that admits the packet, for `kubectl apply -f -`
+    /// The NetworkPolicy that allows the packet, for `kubectl apply -f -`
     Fix,
 }
 
@@ -106,7 +108,7 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     let files = args.ruleset.iter().chain(&args.ipsets).map(|path| SavedFile::read(path));
     let ruleset = Ruleset::from_saved(&files.collect::<anyhow::Result<Vec<_>>>()?, ipv6)?;
     let routes = args.routes.as_deref().map(|path| routes(&SavedFile::read(path)?, ipv6)).transpose()?;
-    let objects = Objects::load(&args.objects)?;
+    let objects = read_objects(&args.objects)?;
     let question = Question {
         proto: if args.proto.is_icmp() && ipv6 { Proto::ICMPV6 } else { args.proto },
         from: args.from,
@@ -122,13 +124,13 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     let mut out = render::stdout();
     match args.output {
         Format::Text => {
-            let command = matches!(explanation.admit, Some(Admit::Openings(_))).then(fix_command);
-            let mut page = Page::new(out, Terminal::detect());
-            render::explain::write(&explanation, args.verbose, command.as_deref(), &mut page)?;
+            let command = matches!(explanation.policy_fix, Some(PolicyFix::Openings(_))).then(fix_command);
+            let mut printer = Printer::new(out, Terminal::detect());
+            render::explain::write(&explanation, args.verbose, command.as_ref(), &mut printer)?;
         }
         Format::Json => render::json(&explanation, out)?,
         Format::Fix => {
-            let manifests = render::explain::fix_manifests(&explanation, args.fix_scope)?;
+            let manifests = render::explain::fix_manifests(&explanation, &objects, args.fix_scope)?;
             out.write_all(manifests.as_bytes())?;
             out.flush()?;
             if !manifests.is_empty() {
@@ -154,9 +156,8 @@ fn routes(file: &SavedFile, ipv6: bool) -> anyhow::Result<Snapshot> {
 }
 
 /// This command, with `-o fix`.
-fn fix_command() -> String {
-    let arguments = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
-    format!("podpath {} -o fix | kubectl apply -f -", diagnose::command(arguments))
+fn fix_command() -> Command {
+    Command::apply_fix(super::arguments::without_format(), &[])
 }
 
 impl From<State> for Tracking {

@@ -23,27 +23,35 @@ const EXAMPLES: &[(&str, &[Example])] = &[
     (
         "check",
         &[
-            ("Both legs of `kubectl top`", "podpath check metrics"),
+            ("Both connections that `kubectl top` needs", "podpath check metrics"),
             ("From a pod to a Service", "podpath check svc/shop/web:443 --from pod/shop/client"),
             (
                 "Watch real traffic, and keep the recordings",
                 "podpath check dns --passive --duration 10m -w dns",
             ),
             (
-                "Prove that a policy holds",
+                "Prove that a policy denies a connection",
                 "podpath check pod/shop/db:5432 --from pod/dev/shell --expect denied",
             ),
             ("Without the API server", "podpath check 172.31.1.58:6443 --ssh server-1 --ssh server-2"),
         ],
     ),
     (
+        "can-reach",
+        &[
+            ("Do the policies allow it?", "podpath can-reach --from deploy/shop/web --to svc/shop/db:5432"),
+            ("What would this policy break?", "podpath can-reach --apply default-deny.yaml"),
+            (
+                "Without the API server",
+                "podpath can-reach --objects cluster.yaml --from apiserver --to ns/kube-system",
+            ),
+        ],
+    ),
+    (
         "trace",
         &[
             ("Pod traffic and the kubelet's port, for 30 s", "podpath trace --duration 30s"),
-            (
-                "One request, and what becomes of it",
-                "podpath trace --to 10.43.0.1:443 -- curl -km5 https://10.43.0.1",
-            ),
+            ("Trace one request", "podpath trace --to 10.43.0.1:443 -- curl -km5 https://10.43.0.1"),
             (
                 "Record, on each node, for `podpath report`",
                 "podpath trace --port 10250 -w $(hostname).podpath",
@@ -63,9 +71,10 @@ const EXAMPLES: &[(&str, &[Example])] = &[
                 "podpath report *.podpath --objects cluster.yaml -o html > report.html",
             ),
             (
-                "The NetworkPolicy that admits the flows",
+                "The NetworkPolicy that allows the denied flows",
                 "podpath report *.podpath --objects cluster.yaml -o fix > fix.yaml",
             ),
+            ("Fail on loss or delay too", "podpath report *.podpath --max-loss 1% --max-latency 50ms"),
             ("All nodes' packets, for Wireshark", "podpath report *.podpath -o pcapng > trace.pcapng"),
         ],
     ),
@@ -74,21 +83,31 @@ const EXAMPLES: &[(&str, &[Example])] = &[
         "explain",
         &[
             (
-                "Would this node take the connection? From `iptables-save -c`",
+                "Would this node accept the connection? From `iptables-save -c`",
                 "podpath explain --ruleset rules.txt --in eth0 \\\n  --from 172.31.4.46 --to 172.31.1.58:10250",
             ),
             (
-                "Would Calico let it through to the pod?",
+                "Would Calico allow it to reach the pod?",
                 "podpath explain --ruleset rules.txt --ipsets sets.txt --routes routes.txt \\\n  \
                  --objects cluster.yaml --from 10.42.81.192 --to 10.42.252.200:10250",
             ),
         ],
     ),
-    ("doctor", &[("Can this node be traced, and is it set up right? As root", "podpath doctor")]),
+    (
+        "doctor",
+        &[
+            ("Can this node be traced, and is it set up correctly? As root", "podpath doctor"),
+            (
+                "Check every node, and compare them with each other and with the objects",
+                "podpath doctor --cluster",
+            ),
+            ("The same for recordings, with no node", "podpath doctor *.podpath --objects cluster.yaml"),
+        ],
+    ),
     (
         "verify",
         &[
-            ("Build each fault in namespaces of its own, and check the verdict", "podpath verify"),
+            ("Build each fault in private namespaces, and check the verdict", "podpath verify"),
             ("The same for a CI server", "podpath verify --junit verify.xml"),
         ],
     ),
@@ -97,7 +116,7 @@ const EXAMPLES: &[(&str, &[Example])] = &[
 ];
 
 const EXIT_CODES: &str = "0  no fault found; with -o fix, a fix was written
-1  at least one flow failed
+1  at least one flow failed, or --max-loss or --max-latency was exceeded
 2  could not run
 3  inconclusive: nothing matched, or a verdict is unknown";
 
@@ -131,7 +150,7 @@ fn listed(examples: &[Example]) -> String {
 }
 
 pub fn completions(args: CompletionsArgs) -> anyhow::Result<Exit> {
-    // The generator panics where it can't write.
+    // The generator panics if it can't write.
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut Cli::command(), "podpath", &mut script);
     print(&script)

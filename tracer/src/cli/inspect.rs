@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use anyhow::Context;
 
 use super::Exit;
-use crate::recording::{Reader, Record};
 use crate::render::{self, records};
+use podpath_recording::{Reader, Record};
 
 /// Print all that a recording holds, as JSON lines
 #[derive(clap::Args)]
@@ -32,19 +32,22 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
 fn print(args: &Args) -> anyhow::Result<()> {
     let cannot_read = || format!("cannot read {}", args.file.display());
     let cannot_write = "cannot write to standard output";
-    let reader = Reader::open(&args.file).with_context(cannot_read)?;
+    let mut reader = Reader::open(&args.file).with_context(cannot_read)?;
     let mut out = io::BufWriter::new(io::stdout().lock());
     records::header(reader.header(), &mut out).context(cannot_write)?;
-    let mut whole = false;
-    for record in reader {
+    let mut has_end = false;
+    for record in &mut reader {
         let record = record.with_context(cannot_read)?;
-        whole |= matches!(record, Record::End(_));
-        records::record(&record, &mut out).context(cannot_write)?;
+        has_end |= matches!(record, Record::End(_));
+        records::record(record, &mut out).context(cannot_write)?;
     }
     out.flush().context(cannot_write)?;
-    if !whole {
+    if let Some(skipped) = reader.skipped() {
+        render::warn(format_args!("{} {skipped}", args.file.display()));
+    }
+    if !has_end {
         render::warn(format_args!(
-            "{} was cut short, as by a kill or a full disk; this is its whole part",
+            "{} was cut short, for example by a kill or a full disk; these are its complete records",
             args.file.display()
         ));
     }

@@ -1,5 +1,7 @@
 //! The command line: one file a subcommand, and no logic.
 
+mod arguments;
+mod can_reach;
 mod check;
 mod doctor;
 mod explain;
@@ -14,8 +16,8 @@ use std::process::ExitCode;
 use clap::{FromArgMatches, Parser, Subcommand};
 
 use crate::cluster::agent;
-use crate::diagnose::Outcome;
 use crate::render;
+use podpath_analysis::diagnose::Outcome;
 
 /// How a command that could run ended. An error is exit code 2.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +48,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Check(check::Args),
+    CanReach(can_reach::Args),
     Trace(trace::Args),
     Report(report::Args),
     Inspect(inspect::Args),
@@ -62,15 +65,19 @@ enum Command {
 pub fn main() -> ExitCode {
     let cli = match help::command().try_get_matches().and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(cli) => cli,
-        // It quotes the argument, which may be a file's name from elsewhere.
+        // The message quotes the argument, which may be an untrusted file name.
         Err(error) if error.use_stderr() => {
             error.to_string().lines().for_each(|line| eprintln!("{}", render::clean(line)));
-            return ExitCode::from(2);
+            let message = error.to_string();
+            let first = message.split("\n\n").next().unwrap_or_default();
+            return could_not_run(first.trim_start_matches("error: ").trim_end());
         }
         Err(help) => help.exit(),
     };
+    crate::logger::install();
     let result = match cli.command {
         Command::Check(args) => check::run(args),
+        Command::CanReach(args) => can_reach::run(args),
         Command::Trace(args) => trace::run(args),
         Command::Report(args) => report::run(args),
         Command::Inspect(args) => inspect::run(args),
@@ -85,7 +92,16 @@ pub fn main() -> ExitCode {
         Ok(exit) => ExitCode::from(exit as u8),
         Err(error) => {
             render::error(format_args!("{error:#}"));
-            ExitCode::from(2)
+            could_not_run(&format!("{error:#}"))
         }
     }
+}
+
+/// A script that asked for JSON gets the error as JSON too, unless it got a report: it reads only one object.
+fn could_not_run(message: &str) -> ExitCode {
+    if arguments::format().is_some_and(|format| format == "json") && !render::has_printed() {
+        // The message is on standard error already.
+        let _ = render::json(&serde_json::json!({"schema": 1, "error": message}), render::stdout());
+    }
+    ExitCode::from(2)
 }

@@ -1,16 +1,17 @@
 //! `podpath report`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, bail};
+use anyhow::{bail, ensure};
 
-use super::Exit;
-use crate::diagnose::{self, Report};
-use crate::path::Recorded;
-use crate::policy::Objects;
-use crate::render::{self, Format};
+use super::{Exit, arguments};
+use crate::inputs::{ChangeFiles, Inputs};
+use crate::render::reach::Answers;
+use crate::render::{self, ApplyFix, Format};
+use podpath_analysis::Command;
+use podpath_analysis::policy::reach::{self, Reach};
 
-/// Join the nodes' recordings, and say what became of each flow
+/// Join the nodes' recordings, and say what happened to each flow
 #[derive(clap::Args)]
 pub struct Args {
     /// Recordings, or a folder of them, as `check -w` writes it
@@ -20,6 +21,9 @@ pub struct Args {
     /// What `kubectl get -A -o yaml` or `-o json` printed, for names and policies
     #[arg(long, value_name = "FILE")]
     objects: Vec<PathBuf>,
+
+    #[command(flatten)]
+    change: ChangeFiles,
 
     /// The output's format
     #[arg(short, long, value_enum, value_name = "FORMAT", default_value_t)]
@@ -32,69 +36,68 @@ pub struct Args {
 pub fn run(mut args: Args) -> anyhow::Result<Exit> {
     let inputs = Inputs::find(&args.files, &args.objects)?;
     args.render.fix_command = Some(fix_command(&args, !inputs.objects.is_empty()));
+    if !args.change.is_empty() {
+        return with_change(&args, &inputs);
+    }
     if let [folder] = args.files.as_slice()
         && let Some(log) = crate::cluster::folder::log(folder)?
     {
-        return super::check::answer(log, inputs, args.output, args.render);
+        return super::check::print_result(log, inputs, args.output, args.render);
     }
     if inputs.recordings.is_empty() {
         bail!("no file named *.podpath is in that folder; `podpath trace -w FILE` writes one");
     }
-    let (report, _) = inputs.analyse()?;
+    let (report, objects) = inputs.analyse()?;
+    args.render.objects = objects.into();
     report.warnings.iter().for_each(render::warn);
     args.render.recordings = inputs.recordings;
     let written = render::report(args.output, &report, &args.render, render::stdout())?;
     Ok(if written.fix {
         Exit::NoFault
+    } else if written.limit_exceeded {
+        Exit::Fault
     } else {
         Exit::of(report.flows.iter().map(|flow| flow.verdict.outcome))
     })
 }
 
-/// The files that a report is made from.
-pub(super) struct Inputs {
-    pub recordings: Vec<PathBuf>,
-    pub objects: Vec<PathBuf>,
+/// The report, and what the change would do to its flows.
+fn with_change(args: &Args, inputs: &Inputs) -> anyhow::Result<Exit> {
+    ensure!(
+        matches!(args.output, Format::Text | Format::Json),
+        "--apply and --delete need -o text or -o json"
+    );
+    ensure!(
+        !inputs.objects.is_empty(),
+        "--apply and --delete need the cluster's objects; add --objects FILE"
+    );
+    ensure!(!inputs.recordings.is_empty(), "no file named *.podpath is in that folder");
+    let (mut report, objects) = inputs.analyse()?;
+    let changed = args.change.applied_to(&objects, &mut report.warnings)?.unwrap_or_default();
+    report.warnings.extend(reach::policy_notes(&changed));
+    report.warnings.iter().for_each(render::warn);
+    let replies = reach::replay_flows(&report.flows, &objects, &changed);
+    report.answers = Some(replies.clone());
+    let written = render::report(args.output, &report, &args.render, render::stdout())?;
+    if args.output == Format::Text {
+        let verbose = args.render.verbose;
+        Answers { replies: &replies, summary: None, notes: &[], objects: &changed, verbose }
+            .text_for_flows(render::stdout())?;
+    }
+    let denies = replies.iter().any(|it| it.result == Reach::Denied && it.before != Some(Reach::Denied));
+    Ok(match Exit::of(report.flows.iter().map(|flow| flow.verdict.outcome)) {
+        _ if denies || written.limit_exceeded => Exit::Fault,
+        Exit::NoFault if replies.iter().any(|it| it.result == Reach::Unknown) => Exit::Inconclusive,
+        recorded => recorded,
+    })
 }
 
-impl Inputs {
-    /// A folder stands for the recordings and the objects in it.
-    pub fn find(paths: &[PathBuf], objects: &[PathBuf]) -> anyhow::Result<Self> {
-        let mut inputs = Self { recordings: Vec::new(), objects: Vec::new() };
-        for path in paths {
-            if !path.is_dir() {
-                inputs.recordings.push(path.clone());
-                continue;
-            }
-            let entries =
-                path.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-            let mut files: Vec<PathBuf> =
-                entries.with_context(|| format!("cannot list {}", path.display()))?;
-            files.sort();
-            let ends = |file: &Path, endings: &[&str]| {
-                file.extension().is_some_and(|own| endings.iter().any(|ending| own == *ending))
-            };
-            let holds_objects = |file: &Path| {
-                file.file_stem().is_some_and(|stem| stem == "objects") && ends(file, &["json", "yaml"])
-            };
-            inputs.objects.extend(files.iter().filter(|file| holds_objects(file)).cloned());
-            inputs.recordings.extend(files.into_iter().filter(|file| ends(file, &["podpath"])));
-        }
-        inputs.objects.extend_from_slice(objects);
-        Ok(inputs)
-    }
-
-    pub fn analyse(&self) -> anyhow::Result<(Report, Objects)> {
-        let recordings = Recorded::read_all(&self.recordings)?;
-        let objects = Objects::load(&self.objects)?;
-        Ok((diagnose::analyse(recordings, &objects), objects))
-    }
-}
-
-fn fix_command(args: &Args, has_objects: bool) -> String {
-    let files = args.files.iter().map(|file| file.to_string_lossy());
-    let objects = args.objects.iter().flat_map(|file| ["--objects".into(), file.to_string_lossy()]);
-    let to_save = ["--objects".into(), "cluster.yaml".into()].into_iter().filter(|_| !has_objects);
-    let words = ["podpath".into(), "report".into()].into_iter().chain(files).chain(objects).chain(to_save);
-    format!("{} -o fix | kubectl apply -f -", diagnose::command(words))
+fn fix_command(args: &Args, has_objects: bool) -> ApplyFix {
+    let saved = [PathBuf::from(Command::OBJECTS_FILE)];
+    let objects = if has_objects { args.objects.as_slice() } else { &saved };
+    let mut arguments = vec!["report".into()];
+    arguments.extend(args.files.iter().map(|file| file.to_string_lossy()));
+    arguments.extend(objects.iter().flat_map(|file| ["--objects".into(), file.to_string_lossy()]));
+    arguments.extend(arguments::fix_scope(args.render.fix_scope).map(Into::into));
+    ApplyFix { command: Command::apply_fix(arguments, &[]), reads_saved_objects: objects.contains(&saved[0]) }
 }

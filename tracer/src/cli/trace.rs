@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::Exit;
-use crate::capture::{self, Destination, Plan, Selectors, Until};
-use crate::render::{self, Format};
+use crate::render::{self, Format, Written};
+use crate::trace::{self, Destination, Selectors, TraceOptions, Until};
 
-/// Watch this node's packets, and say what becomes of each connection
+/// Watch this node's packets, and say what happens to each connection
 #[derive(clap::Args)]
 pub struct Args {
     /// End after this long, as in 30s or 10m
@@ -19,7 +19,7 @@ pub struct Args {
     #[arg(long)]
     stop_on_fault: bool,
 
-    /// Also record each netfilter hook and its verdict, where the kernel allows that
+    /// Also record each netfilter hook and its verdict, if the kernel supports that
     #[arg(long)]
     hooks: bool,
 
@@ -47,15 +47,15 @@ pub struct Args {
     #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = size)]
     max_size: u64,
 
-    /// At --max-size, give up the recording's oldest part and go on
+    /// At --max-size, discard the recording's oldest part and continue
     #[arg(long, requires = "write")]
     ring: bool,
 
-    /// End when standard input closes, so that a trace never outlives whoever started it from afar
+    /// End when standard input closes, so that a trace never outlives the remote command that started it
     #[arg(long, hide = true)]
     until_stdin_closes: bool,
 
-    /// Run this once the probes are live, and end when it exits
+    /// Run this once the probes are attached, and end when it exits
     #[arg(last = true, value_name = "COMMAND")]
     command: Vec<OsString>,
 
@@ -85,7 +85,7 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
         None => None,
     };
     let format = Some(args.output).filter(|_| !destination.as_ref().is_some_and(Destination::is_stdout));
-    let conclusion = capture::trace(Plan {
+    let conclusion = trace::run(TraceOptions {
         selectors: args.selectors,
         node_name: args.node_name,
         hooks: args.hooks,
@@ -101,5 +101,9 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
         format,
         render: args.render,
     })?;
-    Ok(if format.is_none() || conclusion.wrote_fix { Exit::NoFault } else { Exit::of(conclusion.worst) })
+    Ok(match conclusion.written {
+        None | Some(Written { fix: true, .. }) => Exit::NoFault,
+        Some(Written { limit_exceeded: true, .. }) => Exit::Fault,
+        Some(_) => Exit::of(conclusion.worst),
+    })
 }

@@ -9,7 +9,7 @@ use podpath_lab::scenario::{Suite, Trial};
 use podpath_lab::{Podpath, scenarios};
 
 use super::Exit;
-use crate::capture::snapshot::lab_tools;
+use crate::lab_tools::lab_tools;
 use crate::render::verify::Table;
 use crate::render::{self, Terminal};
 

@@ -7,8 +7,9 @@ use http::{Method, Request};
 use kube::Client;
 use serde_json::Value;
 
-use super::kubeconfig::Found;
+use super::kubeconfig::ClientConfig;
 
+pub const RBAC_ADVICE: &str = "deploy/rbac.yaml has the rights that podpath needs; --ssh needs none.";
 const PAGE: usize = 500;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(8);
 /// An admission webhook may take 30 seconds to fail, and its failure is worth waiting for.
@@ -19,6 +20,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(35);
 pub struct Resource {
     pub kind: &'static str,
     pub group: &'static str,
+    pub version: &'static str,
     pub plural: &'static str,
 }
 
@@ -47,12 +49,20 @@ impl Resource {
         "mutatingwebhookconfigurations",
     );
 
-    const fn new(kind: &'static str, group: &'static str, plural: &'static str) -> Self {
-        Self { kind, group, plural }
+    pub const fn new(kind: &'static str, group: &'static str, plural: &'static str) -> Self {
+        Self { kind, group, version: "v1", plural }
+    }
+
+    pub const fn at(self, version: &'static str) -> Self {
+        Self { version, ..self }
     }
 
     pub fn api_version(self) -> String {
-        if self.group.is_empty() { "v1".to_owned() } else { format!("{}/v1", self.group) }
+        if self.group.is_empty() {
+            self.version.to_owned()
+        } else {
+            format!("{}/{}", self.group, self.version)
+        }
     }
 
     /// The collection's path, in one namespace or across all.
@@ -70,9 +80,36 @@ pub enum ApiError {
     Unreachable(String),
 }
 
+/// What refused a call. The API server has no field for it, so [`ApiError::refused_by`] reads its message.
+#[derive(Debug, PartialEq, Eq)]
+pub enum RefusedBy<'a> {
+    Rbac,
+    PodSecurity,
+    Webhook(&'a str),
+    UnreachableWebhook(&'a str),
+}
+
 impl ApiError {
-    pub fn is_gone(&self) -> bool {
+    pub fn is_not_found(&self) -> bool {
         matches!(self, Self::Refused(404, _))
+    }
+
+    pub fn is_outage(&self) -> bool {
+        matches!(self, Self::Unreachable(_) | Self::Refused(500.., _))
+    }
+
+    pub fn refused_by(&self) -> Option<RefusedBy<'_>> {
+        let Self::Refused(code, message) = self else { return None };
+        let quoted_after = |lead| Some(message.split_once(lead)?.1.split_once('"')?.0);
+        if message.contains("violates PodSecurity") {
+            Some(RefusedBy::PodSecurity)
+        } else if let Some(name) = quoted_after("failed calling webhook \"") {
+            Some(RefusedBy::UnreachableWebhook(name))
+        } else if let Some(name) = quoted_after("admission webhook \"") {
+            Some(RefusedBy::Webhook(name))
+        } else {
+            (*code == 403 && message.contains("in API group")).then_some(RefusedBy::Rbac)
+        }
     }
 }
 
@@ -83,9 +120,6 @@ impl fmt::Display for ApiError {
         match self {
             Self::Refused(401, _) => {
                 f.write_str("the API server rejected the kubeconfig's credentials; renew them")
-            }
-            Self::Refused(403, message) if message.contains("in API group") => {
-                write!(f, "{message}\ndeploy/rbac.yaml has the rights that podpath needs; --ssh needs none.")
             }
             Self::Refused(code, message) => write!(f, "{} (HTTP {code})", message.trim()),
             Self::Unreachable(why) => write!(f, "the API server does not answer: {why}"),
@@ -110,16 +144,16 @@ impl From<kube::Error> for ApiError {
 pub struct Api {
     pub client: Client,
     pub url: String,
-    pub detour: Option<String>,
+    pub rancher_advice: Option<String>,
 }
 
 impl Api {
-    pub fn new(Found { mut config, detour }: Found) -> Result<Self, ApiError> {
+    pub fn new(ClientConfig { mut config, rancher_advice }: ClientConfig) -> Result<Self, ApiError> {
         config.connect_timeout = Some(CONNECT_TIMEOUT);
-        // The built-in retries would sit out an outage that we are here to report.
+        // The built-in retries would hide an outage that podpath should report.
         config.default_retry = false;
         let url = config.cluster_url.to_string();
-        Ok(Self { client: Client::try_from(config)?, url, detour })
+        Ok(Self { client: Client::try_from(config)?, url, rancher_advice })
     }
 
     pub async fn get(&self, path: &str) -> Result<Value, ApiError> {
@@ -137,7 +171,7 @@ impl Api {
     /// Without a grace period, so that the object goes even where no kubelet answers for it.
     pub async fn delete(&self, path: &str) -> Result<(), ApiError> {
         match self.call(Method::DELETE, &format!("{path}?gracePeriodSeconds=0"), None).await {
-            Err(error) if !error.is_gone() => Err(error),
+            Err(error) if !error.is_not_found() => Err(error),
             _ => Ok(()),
         }
     }
@@ -150,15 +184,15 @@ impl Api {
         mut keep: impl FnMut(Value) -> T,
     ) -> Result<Vec<T>, ApiError> {
         let selector = label.map(|label| format!("&labelSelector={}", escape(label))).unwrap_or_default();
-        let (mut kept, mut onward) = (Vec::new(), String::new());
+        let (mut kept, mut continuation) = (Vec::new(), String::new());
         loop {
-            let mut page = self.get(&format!("{path}?limit={PAGE}{selector}{onward}")).await?;
+            let mut page = self.get(&format!("{path}?limit={PAGE}{selector}{continuation}")).await?;
             if let Some(Value::Array(items)) = page.get_mut("items").map(Value::take) {
                 kept.extend(items.into_iter().map(&mut keep));
             }
             match page.pointer("/metadata/continue").and_then(Value::as_str) {
                 None | Some("") => return Ok(kept),
-                Some(token) => onward = format!("&continue={}", escape(token)),
+                Some(token) => continuation = format!("&continue={}", escape(token)),
             }
         }
     }
@@ -171,14 +205,15 @@ impl Api {
                 let request = Request::builder().method(&method).uri(path).header("content-type", kind);
                 let request = request.body(body.clone()).map_err(kube::Error::HttpError)?;
                 match self.client.request::<Value>(request).await.map_err(ApiError::from) {
-                    // Priority and fairness: the server asks us to come back.
+                    // Priority and fairness: the server asks for a retry.
                     Err(ApiError::Refused(429, _)) => tokio::time::sleep(Duration::from_secs(1)).await,
-                    settled => return settled,
+                    result => return result,
                 }
             }
         };
-        let late = || Err(ApiError::Unreachable(format!("no result within {} s", CALL_TIMEOUT.as_secs())));
-        tokio::time::timeout(CALL_TIMEOUT, attempts).await.unwrap_or_else(|_| late())
+        let timed_out =
+            || Err(ApiError::Unreachable(format!("no result within {} s", CALL_TIMEOUT.as_secs())));
+        tokio::time::timeout(CALL_TIMEOUT, attempts).await.unwrap_or_else(|_| timed_out())
     }
 }
 
@@ -193,9 +228,4 @@ fn escape(text: &str) -> String {
 /// The string at a JSON pointer. Where there is none, it is empty.
 pub fn text<'a>(object: &'a Value, pointer: &str) -> &'a str {
     object.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
-}
-
-/// The entries of the array at a JSON pointer.
-pub fn entries<'a>(object: &'a Value, pointer: &str) -> impl Iterator<Item = &'a Value> + use<'a> {
-    object.pointer(pointer).and_then(Value::as_array).into_iter().flatten()
 }

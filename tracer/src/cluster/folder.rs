@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::diagnose::check::Log;
+use podpath_analysis::diagnose::check::Log;
 
 const LOG: &str = "check.json";
 
@@ -20,30 +20,30 @@ pub struct Folder {
 }
 
 impl Folder {
-    /// Without a path, a folder that goes when this does.
+    /// Without a path, a temporary folder that is removed on drop.
     pub fn new(path: Option<&Path>) -> Result<Self> {
         let Some(path) = path else {
             let temporary = TempDir::with_prefix("podpath-")
-                .context("cannot make a temporary folder; give one with -w")?;
+                .context("cannot create a temporary folder; give one with -w")?;
             return Ok(Self { path: temporary.path().to_owned(), _temporary: Some(temporary) });
         };
         let made = DirBuilder::new().recursive(true).mode(0o700).create(path).and_then(|()| path.read_dir());
-        let mut entries = made.with_context(|| format!("cannot make the folder {}", path.display()))?;
+        let mut entries = made.with_context(|| format!("cannot create the folder {}", path.display()))?;
         ensure!(entries.next().is_none(), "{} is not empty; give -w a new folder", path.display());
         Ok(Self { path: path.to_owned(), _temporary: None })
     }
 
-    pub(super) fn keep_recording(&self, node: &str, bytes: &[u8]) -> Result<()> {
+    pub(super) fn save_recording(&self, node: &str, bytes: &[u8]) -> Result<()> {
         let plain = node.replace(|c: char| !c.is_ascii_alphanumeric() && !"-._@".contains(c), "_");
         self.write(&format!("{plain:.200}.podpath"), bytes)
     }
 
-    pub(super) fn keep_objects(&self, objects: &[Value]) -> Result<()> {
+    pub(super) fn save_objects(&self, objects: &[Value]) -> Result<()> {
         let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
         self.write("objects.json", &serde_json::to_vec_pretty(&list)?)
     }
 
-    pub(super) fn keep_log(&self, log: &Log) -> Result<()> {
+    pub(super) fn save_log(&self, log: &Log) -> Result<()> {
         self.write(LOG, &serde_json::to_vec_pretty(log)?)
     }
 

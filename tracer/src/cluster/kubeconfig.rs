@@ -3,46 +3,49 @@
 use std::env;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
 use kube::Config;
 use kube::config::{KubeConfigOptions, Kubeconfig};
+
+use super::error::NoObjects;
 
 const RKE2: &str = "/etc/rancher/rke2/rke2.yaml";
 const RANCHER_PROXY: &str = "/k8s/clusters/";
 
-pub struct Found {
+pub struct ClientConfig {
     pub config: Config,
-    /// What to try if calls fail, where Rancher is in their way.
-    pub detour: Option<String>,
+    /// What to try if calls fail, where they go through Rancher.
+    pub rancher_advice: Option<String>,
 }
 
-pub async fn find(file: Option<&PathBuf>, context: Option<&str>) -> Result<Found> {
+pub async fn find(file: Option<&PathBuf>, context: Option<&str>) -> Result<ClientConfig, NoObjects> {
     let files = files(file);
     if files.is_empty() {
         if let Ok(config) = Config::incluster() {
-            return Ok(Found { config, detour: None });
+            return Ok(ClientConfig { config, rancher_advice: None });
         }
-        bail!(
-            "there is no kubeconfig in $KUBECONFIG, ~/.kube/config or {RKE2}. Name one with --kubeconfig, or \
-             reach the nodes with --ssh."
-        );
+        let missing =
+            NoObjects::new(format!("there is no kubeconfig in $KUBECONFIG, ~/.kube/config or {RKE2}"));
+        return Err(missing.advise("Name one with --kubeconfig, or reach the nodes with --ssh."));
     }
     let mut merged = Kubeconfig::default();
     for path in &files {
-        // A parser's message quotes the lines around its trouble, and those may hold a key.
+        // A parser's message quotes the lines around the error, and those may hold a key.
         let one = Kubeconfig::read_from(path).map_err(|error| {
             let reason = error.to_string().lines().next().unwrap_or_default().to_owned();
-            anyhow::anyhow!("cannot use the kubeconfig {}: {reason}", path.display())
+            NoObjects::new(format!("cannot use the kubeconfig {}: {reason}", path.display()))
         })?;
-        merged = merged.merge(one).with_context(|| format!("cannot merge {}", path.display()))?;
+        merged = merged
+            .merge(one)
+            .map_err(|error| NoObjects::new(format!("cannot merge {}: {error}", path.display())))?;
     }
     let (all, direct) = contexts(&merged);
     let options = KubeConfigOptions { context: context.map(str::to_owned), ..Default::default() };
     let config = Config::from_custom_kubeconfig(merged, &options).await.map_err(|error| {
-        anyhow::anyhow!("cannot use the kubeconfig: {error}. Choose a --context from: {}.", all.join(", "))
+        NoObjects::new(format!("cannot use the kubeconfig: {error}"))
+            .advise(format!("Choose a --context from: {}.", all.join(", ")))
     })?;
-    let detour = config.cluster_url.path().contains(RANCHER_PROXY).then(|| detour(&direct));
-    Ok(Found { config, detour })
+    let rancher_advice = config.cluster_url.path().contains(RANCHER_PROXY).then(|| rancher_advice(&direct));
+    Ok(ClientConfig { config, rancher_advice })
 }
 
 fn files(given: Option<&PathBuf>) -> Vec<PathBuf> {
@@ -71,9 +74,12 @@ fn contexts(kubeconfig: &Kubeconfig) -> (Vec<String>, Vec<String>) {
     (all.map(|named| named.name.clone()).collect(), direct.map(|named| named.name.clone()).collect())
 }
 
-fn detour(direct: &[String]) -> String {
-    let contexts: Vec<_> =
-        direct.iter().take(3).map(|name| crate::diagnose::command(["--context", name])).collect();
+fn rancher_advice(direct: &[String]) -> String {
+    let contexts: Vec<_> = direct
+        .iter()
+        .take(3)
+        .map(|name| podpath_analysis::Command::new(["--context", name]).to_string())
+        .collect();
     let contexts =
         if contexts.is_empty() { String::new() } else { format!("{}, or ", contexts.join(" or ")) };
     format!(

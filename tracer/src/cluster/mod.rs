@@ -1,23 +1,26 @@
 //! `podpath check`: from a target to recordings of the nodes that matter, and a log of the connections tried.
 //!
-//! `plan` chooses the connections, a `way` gets an `agent` running on each node, and `run` gives the orders.
+//! `plan` chooses the connections, a `transport` starts an `agent` on each node, and `run` directs the agents.
 
 pub mod agent;
 mod api;
+mod error;
 pub mod folder;
-mod inventory;
 mod kubeconfig;
 mod objects;
 mod plan;
+mod policy_kinds;
 mod progress;
 mod protocol;
 mod request;
 mod run;
 mod target;
-mod way;
+mod transport;
+mod view;
 
+pub use objects::read_objects;
 pub use request::{Access, Request};
-pub use run::{check, dry_run};
+pub use run::{check, dry_run, survey};
 
 fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     use anyhow::Context;

@@ -1,20 +1,32 @@
 //! Fetches the cluster's objects. They may end up on a ticket, so a field is kept only if it is listed here:
 //! no environment, command, volume or managed field, and of annotations only the network plugins' own.
 
-use anyhow::{Context, Result};
-use futures::future::try_join_all;
+use std::path::PathBuf;
+
+use anyhow::anyhow;
+use futures::future::{try_join, try_join_all};
+use podpath_analysis::kubernetes::policy::{ADMIN_GROUP, CALICO_CRD_GROUP, CALICO_GROUP};
+use podpath_analysis::kubernetes::{NodeArgs, Object, Objects, url_without_path};
 use serde_json::{Value, json};
 
-use super::api::{Api, Resource};
+use super::api::{Api, ApiError, Resource};
+use super::kubeconfig;
+use super::policy_kinds::{self, CLUSTER_INFORMATION, FELIX_CONFIGURATIONS};
 use super::target::Target;
 
 const METADATA: &str = "metadata/name metadata/namespace metadata/labels metadata/deletionTimestamp \
                         metadata/ownerReferences/*/kind metadata/ownerReferences/*/name";
 const ANNOTATIONS: [&str; 3] = ["projectcalico.org/", "flannel.alpha.coreos.com/", "np.rke2.io"];
-/// RKE2 and k3s publish each node's whole configuration under these names.
-pub const NODE_ARGUMENTS: [&str; 2] = ["rke2.io/node-args", "k3s.io/node-args"];
-pub const EGRESS_MODE: &str = "--egress-selector-mode";
-pub const CLUSTER_DOMAIN: &str = "--cluster-domain";
+const CORE: [Resource; 6] = [
+    Resource::NODES,
+    Resource::NAMESPACES,
+    Resource::PODS,
+    Resource::SERVICES,
+    Resource::SLICES,
+    Resource::POLICIES,
+];
+const EXTENSIONS: [Resource; 3] =
+    [Resource::API_SERVICES, Resource::VALIDATING_WEBHOOKS, Resource::MUTATING_WEBHOOKS];
 
 /// The paths that are kept of each kind, with `*` for every entry of an array.
 fn fields(resource: Resource) -> &'static str {
@@ -34,19 +46,24 @@ fn fields(resource: Resource) -> &'static str {
         Resource::SLICES => "addressType endpoints ports",
         Resource::POLICIES => "spec",
         Resource::API_SERVICES => "spec/service status/conditions",
-        // A URL may hold a secret in its path; `without_paths` cuts that off.
+        // A URL may hold a secret in its path; `remove_url_paths` cuts that off.
         Resource::VALIDATING_WEBHOOKS | Resource::MUTATING_WEBHOOKS => {
             "webhooks/*/name webhooks/*/clientConfig/url webhooks/*/clientConfig/service/namespace \
              webhooks/*/clientConfig/service/name webhooks/*/clientConfig/service/port"
         }
+        _ if resource.kind == CLUSTER_INFORMATION.kind => "spec/calicoVersion",
+        _ if resource.kind == FELIX_CONFIGURATIONS.kind => {
+            "spec/defaultEndpointToHostAction spec/failsafeInboundHostPorts spec/failsafeOutboundHostPorts \
+             spec/natOutgoingExclusions spec/vxlanPort spec/bpfEnabled"
+        }
+        Resource { group: CALICO_GROUP | CALICO_CRD_GROUP | ADMIN_GROUP, .. } => "spec",
         _ => "",
     }
 }
 
-/// What a check of `target` lists.
+/// What a check of `target` can't do without.
 pub fn resources(target: &Target) -> Vec<Resource> {
-    let mut resources = vec![Resource::NODES, Resource::NAMESPACES, Resource::PODS];
-    resources.extend([Resource::SERVICES, Resource::SLICES, Resource::POLICIES]);
+    let mut resources = CORE.to_vec();
     if matches!(target, Target::Metrics | Target::ApiService(_) | Target::Cluster) {
         resources.push(Resource::API_SERVICES);
     }
@@ -56,12 +73,47 @@ pub fn resources(target: &Target) -> Vec<Resource> {
     resources
 }
 
-pub async fn fetch(api: &Api, target: &Target) -> Result<Vec<Value>> {
-    let lists = resources(target).into_iter().map(|resource| async move {
-        let listed = api.list(&resource.path(None), None, |object| trim(resource, &object)).await;
-        listed.with_context(|| format!("cannot list {} at {}", resource.plural, api.url))
-    });
-    Ok(try_join_all(lists).await?.into_iter().flatten().collect())
+/// `keep` gets each object once it is trimmed. The notes are about the policy kinds that could not be listed.
+pub async fn fetch<T>(
+    api: &Api,
+    resources: &[Resource],
+    keep: impl Fn(Value) -> T,
+) -> Result<(Vec<T>, Vec<String>), (Resource, ApiError)> {
+    let list = async |resource: Resource| {
+        let listed = api.list(&resource.path(None), None, |object| keep(trim(resource, &object))).await;
+        listed.map_err(|error| (resource, error))
+    };
+    let policies = async { Ok(policy_kinds::fetch(api, &keep).await) };
+    let (lists, (policies, notes)) =
+        try_join(try_join_all(resources.iter().copied().map(list)), policies).await?;
+    Ok((lists.into_iter().flatten().chain(policies).collect(), notes))
+}
+
+/// For `can-reach`, which only lists. With notes on what could not be listed.
+pub fn read_objects(
+    kubeconfig: Option<&PathBuf>,
+    context: Option<&str>,
+) -> anyhow::Result<(Objects, Vec<String>)> {
+    const ADVICE: &str = "Without the API server, give saved objects with --objects FILE.";
+    super::block_on(async {
+        let found = kubeconfig::find(kubeconfig, context).await;
+        let api = Api::new(found.map_err(|error| anyhow!("{}\n{ADVICE}", error.cause))?)?;
+        let keep = |manifest| Object::from_api(&manifest);
+        let (mut listed, mut notes) = fetch(&api, &CORE, keep).await.map_err(|(resource, error)| {
+            anyhow!("cannot list {} at {}: {error}\n{ADVICE}", resource.plural, api.url)
+        })?;
+        // These only say what the API server needs a workload for.
+        for resource in EXTENSIONS {
+            match api.list(&resource.path(None), None, |object| keep(trim(resource, &object))).await {
+                Ok(extensions) => listed.extend(extensions),
+                Err(error) if error.is_not_found() => {}
+                Err(error) => notes.push(format!("Listing {} failed: {error}.", resource.plural)),
+            }
+        }
+        let mut objects = Objects::default();
+        objects.extend(listed.into_iter().filter_map(Result::transpose).collect::<anyhow::Result<Vec<_>>>()?);
+        Ok((objects, notes))
+    })
 }
 
 pub fn trim(resource: Resource, object: &Value) -> Value {
@@ -74,11 +126,12 @@ pub fn trim(resource: Resource, object: &Value) -> Value {
     {
         if ANNOTATIONS.iter().any(|prefix| key.starts_with(prefix)) {
             kept["metadata"]["annotations"][key] = value.clone();
-        } else if NODE_ARGUMENTS.contains(&key.as_str()) {
-            kept["metadata"]["annotations"][key] = harmless_arguments(value).into();
+        } else if NodeArgs::ANNOTATIONS.contains(&key.as_str()) {
+            let args = value.as_str().and_then(NodeArgs::parse).unwrap_or_default();
+            kept["metadata"]["annotations"][key] = args.to_annotation().into();
         }
     }
-    without_paths(&mut kept);
+    remove_url_paths(&mut kept);
     kept
 }
 
@@ -105,19 +158,10 @@ fn copy(from: &Value, to: &mut Value, path: &[&str]) {
     }
 }
 
-/// The two settings that a check needs, each as a flag and then its value.
-fn harmless_arguments(annotation: &Value) -> String {
-    let arguments: Vec<String> =
-        serde_json::from_str(annotation.as_str().unwrap_or_default()).unwrap_or_default();
-    let words: Vec<&str> = arguments.iter().flat_map(|argument| argument.splitn(2, '=')).collect();
-    let wanted = words.windows(2).filter(|pair| matches!(pair, [EGRESS_MODE | CLUSTER_DOMAIN, _]));
-    json!(wanted.flatten().collect::<Vec<_>>()).to_string()
-}
-
-fn without_paths(object: &mut Value) {
+fn remove_url_paths(object: &mut Value) {
     for webhook in object.get_mut("webhooks").and_then(Value::as_array_mut).into_iter().flatten() {
         if let Some(Value::String(url)) = webhook.pointer_mut("/clientConfig/url") {
-            *url = url.split('/').take(3).collect::<Vec<_>>().join("/");
+            *url = url_without_path(url);
         }
     }
 }

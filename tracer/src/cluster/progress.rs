@@ -1,4 +1,4 @@
-//! What each node is doing, on standard error: a line that changes on a terminal, and one a step elsewhere.
+//! What each node is doing, on standard error: one changing line on a terminal, and otherwise a line for each step.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -28,7 +28,7 @@ impl Progress {
         line.set_message(clean(&format!("{node}: {step}")).into_owned());
     }
 
-    /// Takes the node's line away.
+    /// Removes the node's line.
     pub fn done(&self, node: &str) {
         self.lines.borrow_mut().remove(node).inspect(|line| line.finish_and_clear());
     }

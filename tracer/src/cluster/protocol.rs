@@ -1,51 +1,55 @@
-//! What `check` and its agent on a node say to each other: one reply to each order, as JSON.
+//! The messages between `check` and its agent on a node: one reply to each request, as JSON.
+//! `Hello` must keep its form in every release, because it is how two versions find out that they differ.
 
-use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::inventory::Service;
-use crate::diagnose::check::{Aim, Seen};
+use podpath_analysis::diagnose::check::{ClientResult, Destination};
+use podpath_analysis::doctor::Probes;
+use podpath_recording::{Names, Proto};
 
-/// An agent that gets no order for this long takes its `check` for dead, and ends.
-pub const FORSAKEN: Duration = Duration::from_secs(90);
+/// An agent that gets no request for this long assumes that its `check` is dead, and exits.
+pub const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 /// A node's recording is held in its memory, and ends at this size.
-pub const LARGEST_RECORDING: usize = 64 << 20;
+pub const MAX_RECORDING: usize = 64 << 20;
 /// In base64 this still fits a ConfigMap.
-pub const PIECE: usize = 512 << 10;
+pub const CHUNK_SIZE: usize = 512 << 10;
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Order {
+pub enum AgentRequest {
     Hello,
     Ping,
-    Survey,
+    Workloads,
     Trace {
         node: String,
         selectors: Vec<String>,
     },
-    Connect(Vec<Errand>),
+    Connect(Vec<ConnectRequest>),
     Stop,
-    /// The recording's next piece.
+    /// Read the node's state into a recording without events.
+    Examine,
+    /// The recording's next chunk.
     Fetch {
         offset: usize,
     },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Reply {
+pub enum AgentReply {
     Done,
     Failed(String),
     Hello(Hello),
-    Survey(Survey),
-    /// In the errands' order.
-    Seen(Vec<Seen>),
+    Workloads(Workloads),
+    /// In the order of the requests.
+    Seen(Vec<ClientResult>),
     Stopped {
         size: usize,
-        /// Why the recording had ended before it was told to.
+        /// Why the recording had ended before this request.
         early: Option<String>,
     },
+    Examined(Examined),
     /// In base64.
     Piece(String),
 }
@@ -61,17 +65,38 @@ pub struct Hello {
     pub tunnel_addresses: Vec<IpAddr>,
 }
 
+/// What `doctor` needs of a node besides its snapshots.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Examined {
+    /// Of the recording that holds the snapshots.
+    pub size: usize,
+    pub names: Names,
+    pub probes: Probes,
+}
+
 /// What a node knows of the cluster without the API server.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Survey {
+pub struct Workloads {
     /// Each pod's addresses.
     pub pods: Vec<Vec<IpAddr>>,
-    pub services: BTreeMap<String, Service>,
+    pub service_ports: Vec<ProxiedPort>,
+}
+
+/// One port of a Service at one of its addresses, as kube-proxy's rules have it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ProxiedPort {
+    pub namespace: String,
+    pub service: String,
+    pub port_name: String,
+    pub address: SocketAddr,
+    pub proto: Proto,
+    pub backends: Vec<SocketAddr>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Errand {
+pub struct ConnectRequest {
     /// The addresses of the pod to connect from. None for the node itself.
     pub from: Vec<IpAddr>,
-    pub aim: Aim,
+    #[serde(rename = "aim")]
+    pub destination: Destination,
 }

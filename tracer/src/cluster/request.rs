@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
+use clap::builder::{NonEmptyStringValueParser, PossibleValue, PossibleValuesParser, TypedValueParser};
 
 use super::target::{self, Source, Target};
-use crate::diagnose::check::Expect;
-use crate::recording::Proto;
+use podpath_analysis::diagnose::check::Expect;
+use podpath_recording::Proto;
 
-const LONGEST_WATCH: Duration = Duration::from_secs(7 * 24 * 3600);
+const MAX_DURATION: Duration = Duration::from_secs(7 * 24 * 3600);
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Request {
@@ -17,7 +17,7 @@ pub struct Request {
     /// node/NAME:PORT or ADDR:PORT
     pub(super) target: Target,
 
-    /// Connect from apiserver, node/NAME or pod/NS/NAME [default: whoever really calls the target]
+    /// Connect from apiserver, node/NAME or pod/NS/NAME [default: the target's real clients]
     #[arg(long, value_name = "CLIENT")]
     pub(super) from: Vec<Source>,
 
@@ -26,7 +26,7 @@ pub struct Request {
     pub(super) proto: Option<Proto>,
 
     /// What makes the check pass
-    #[arg(long, value_enum, value_name = "WHAT", default_value_t)]
+    #[arg(long, value_name = "WHAT", default_value_t, value_parser = expect())]
     pub expect: Expect,
 
     /// Send nothing, and watch the real traffic to the target
@@ -37,7 +37,7 @@ pub struct Request {
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration, requires = "passive")]
     pub(super) duration: Duration,
 
-    /// Take every node and endpoint, and not a sample
+    /// Use every node and endpoint, instead of a sample
     #[arg(long)]
     pub(super) all_nodes: bool,
 
@@ -57,7 +57,7 @@ pub struct Access {
     #[arg(long, value_name = "NAME")]
     pub context: Option<String>,
 
-    /// Where podpath's own pods run; it must allow privileged ones
+    /// The namespace for podpath's own pods; it must allow privileged pods
     #[arg(short, long, value_name = "NAME", default_value = "kube-system", value_parser = target::name)]
     pub(super) namespace: String,
 
@@ -65,7 +65,7 @@ pub struct Access {
     #[arg(long, conflicts_with_all = ["ssh", "shell_image", "agent_binary"], value_parser = NonEmptyStringValueParser::new())]
     pub(super) image: Option<String>,
 
-    /// Stream podpath into this image, which has a shell [default: one of the system's that is on the node]
+    /// Copy podpath into this image, which must have a shell [default: a system image that is on the node]
     #[arg(long, value_name = "IMAGE", conflicts_with = "ssh", value_parser = NonEmptyStringValueParser::new())]
     pub(super) shell_image: Option<String>,
 
@@ -73,7 +73,7 @@ pub struct Access {
     #[arg(long, value_name = "HOST", value_parser = NonEmptyStringValueParser::new())]
     pub(super) ssh: Vec<String>,
 
-    /// A podpath of this version, for the nodes of its architecture
+    /// A podpath binary of this version, for nodes of another architecture
     #[arg(long, value_name = "FILE")]
     pub(super) agent_binary: Vec<PathBuf>,
 
@@ -89,14 +89,19 @@ impl Request {
     }
 }
 
+fn expect() -> impl TypedValueParser<Value = Expect> {
+    let values = Expect::ALL.map(|expect| PossibleValue::new(expect.name()).help(expect.help()));
+    PossibleValuesParser::new(values).try_map(|name| name.parse::<Expect>())
+}
+
 fn proto(name: String) -> Proto {
     if name.eq_ignore_ascii_case("udp") { Proto::UDP } else { Proto::TCP }
 }
 
 fn duration(text: &str) -> Result<Duration, String> {
     let duration = text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text));
-    let usable = duration.ok().filter(|duration| !duration.is_zero() && *duration <= LONGEST_WATCH);
-    usable.ok_or_else(|| "give a time such as 30s, 10m or 2h, of a week at most".into())
+    let usable = duration.ok().filter(|duration| !duration.is_zero() && *duration <= MAX_DURATION);
+    usable.ok_or_else(|| "give a time such as 30s, 10m or 2h, up to a week".into())
 }
 
 fn dns_name(text: &str) -> Result<String, String> {

@@ -4,6 +4,8 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
+use podpath_analysis::kubernetes::Name;
+
 const TARGETS: &str = "metrics, dns, cluster, pod/NS/NAME[:PORT], svc/NS/NAME[:PORT], apiservice/NAME, \
                        webhook/NAME, node/NAME:PORT or ADDR:PORT (IPv6: [ADDR]:PORT)";
 
@@ -12,9 +14,8 @@ pub enum Target {
     Metrics,
     Dns,
     Cluster,
-    /// With `namespace/name`.
-    Pod(String, Option<Port>),
-    Service(String, Option<Port>),
+    Pod(Name, Option<PortRef>),
+    Service(Name, Option<PortRef>),
     ApiService(String),
     Webhook(String),
     Node(String, u16),
@@ -22,7 +23,7 @@ pub enum Target {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Port {
+pub enum PortRef {
     Number(u16),
     Name(String),
 }
@@ -31,11 +32,10 @@ pub enum Port {
 pub enum Source {
     ApiServer,
     Node(String),
-    /// With `namespace/name`.
-    Pod(String),
+    Pod(Name),
 }
 
-impl Port {
+impl PortRef {
     pub fn is(&self, number: u16, name: &str) -> bool {
         match self {
             Self::Number(wanted) => *wanted == number,
@@ -63,7 +63,7 @@ impl FromStr for Target {
             ("svc" | "service" | "services", port) => Ok(Self::Service(namespaced(kind, path)?, port)),
             ("apiservice" | "apiservices", None) => Ok(Self::ApiService(name(path)?)),
             ("webhook" | "webhooks", None) => Ok(Self::Webhook(name(path)?)),
-            ("node" | "nodes" | "no", Some(Port::Number(port))) => Ok(Self::Node(name(path)?, port)),
+            ("node" | "nodes" | "no", Some(PortRef::Number(port))) => Ok(Self::Node(name(path)?, port)),
             ("node" | "nodes" | "no", _) => {
                 Err(format!("a node needs a port number, as in node/{path}:10250"))
             }
@@ -72,7 +72,7 @@ impl FromStr for Target {
     }
 }
 
-impl FromStr for Port {
+impl FromStr for PortRef {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -109,21 +109,21 @@ fn address(text: &str) -> Result<SocketAddr, String> {
     }
 }
 
-fn namespaced(kind: &str, path: &str) -> Result<String, String> {
+fn namespaced(kind: &str, path: &str) -> Result<Name, String> {
     let Some((namespace, object)) = path.split_once('/') else {
         return Err(format!("name the namespace too, as in {kind}/default/{path}"));
     };
-    Ok(format!("{}/{}", name(namespace)?, name(object)?))
+    Ok(Name { namespace: name(namespace)?, name: name(object)? })
 }
 
-/// A name goes into the API's paths, so nothing else may pass for one.
+/// A name goes into the API's paths, so it must have no other characters.
 pub fn name(text: &str) -> Result<String, String> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
-    let fine = text.starts_with(|c: char| c.is_ascii_alphanumeric()) && text.chars().all(allowed);
-    if fine { Ok(text.to_owned()) } else { Err(format!("{text:?} is not a Kubernetes name")) }
+    let valid = text.starts_with(|c: char| c.is_ascii_alphanumeric()) && text.chars().all(allowed);
+    if valid { Ok(text.to_owned()) } else { Err(format!("{text:?} is not a Kubernetes name")) }
 }
 
-impl fmt::Display for Port {
+impl fmt::Display for PortRef {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Number(number) => number.fmt(f),
@@ -134,7 +134,8 @@ impl fmt::Display for Port {
 
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let suffix = |port: &Option<Port>| port.as_ref().map(|port| format!(":{port}")).unwrap_or_default();
+        let suffix =
+            |port: &Option<PortRef>| port.as_ref().map(|port| format!(":{port}")).unwrap_or_default();
         match self {
             Self::Metrics => f.write_str("metrics"),
             Self::Dns => f.write_str("dns"),

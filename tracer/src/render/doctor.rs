@@ -2,22 +2,30 @@
 
 use std::io::{self, Write};
 
-use super::{Page, Terminal, Tone};
-use crate::doctor::{Checkup, Finding, Sight, Status};
-use crate::prose;
+use super::{Printer, Terminal, Tone};
+use podpath_analysis::doctor::{CheckFinding, Checkup, Status, Visibility};
+use podpath_analysis::prose;
 
 pub fn checkup(checkup: &Checkup, out: impl Write) -> io::Result<()> {
-    let mut page = Page::new(out, Terminal::detect());
+    let mut printer = Printer::new(out, Terminal::detect());
     let unknown = checkup.checks.iter().any(|check| check.status == Status::Unknown);
     let result = match checkup.findings.len() {
         0 if unknown => "no fault found, but not all could be checked".to_owned(),
         0 => "no fault found".to_owned(),
-        count => format!("{} found", prose::counted(count as u64, "fault")),
+        count => {
+            let failed = checkup.checks.iter().filter(|check| check.status == Status::Failed);
+            let names: Vec<_> = failed.map(|check| check.name.replace('_', " ")).collect();
+            format!("{} found: {}", prose::counted(count as u64, "fault"), names.join(", "))
+        }
     };
-    page.paragraph(0, Tone::Strong, &format!("{}, kernel {}: {result}", checkup.node, checkup.kernel))?;
-    page.blank()?;
+    let subject = match &checkup.only {
+        Some(only) => format!("{}, kernel {}", only.node, only.kernel),
+        None => prose::counted(checkup.nodes.len() as u64, "node"),
+    };
+    printer.paragraph(0, Tone::Strong, &format!("{subject}: {result}"))?;
+    printer.blank()?;
     for found in &checkup.findings {
-        finding(&mut page, found)?;
+        finding(&mut printer, found, checkup.only.as_ref().map(|only| only.node.as_str()))?;
     }
     let width = checkup.checks.iter().map(|check| check.name.len()).max().unwrap_or_default();
     for check in &checkup.checks {
@@ -28,39 +36,56 @@ pub fn checkup(checkup: &Checkup, out: impl Write) -> io::Result<()> {
             Status::Skipped => (Tone::Faint, "- "),
         };
         let name = format!("{:width$}  ", check.name.replace('_', " "));
-        page.wrapped(
+        printer.wrapped(
             &[mark, (Tone::Strong, &name)],
             &[(Tone::Plain, check.summary.as_deref().unwrap_or_default())],
         )?;
     }
-    page.blank()?;
-    sight(&mut page, &checkup.tracing)?;
-    page.flush()
+    if let Some(only) = &checkup.only {
+        printer.blank()?;
+        visibility(&mut printer, &only.tracing)?;
+    }
+    for node in checkup.nodes.iter().filter(|node| !node.tracing.possible) {
+        let why = node.tracing.limits.first().map_or("", String::as_str);
+        printer.wrapped(
+            &[(Tone::Unsure, "! ")],
+            &[(Tone::Plain, &format!("podpath can't trace on {}: {why}", node.node))],
+        )?;
+    }
+    printer.flush()
 }
 
-fn finding(page: &mut Page<impl Write>, finding: &Finding) -> io::Result<()> {
-    page.wrapped(&[(Tone::Bad, "✗ ")], &[(Tone::Strong, &finding.summary)])?;
-    if let Some(rule) = &finding.rule {
-        page.field("Rule", Tone::Plain, &rule.to_string())?;
-        page.field("", Tone::Faint, &rule.text)?;
+/// `only` is the node's name, if there is only one.
+fn finding(printer: &mut Printer<impl Write>, found: &CheckFinding, only: Option<&str>) -> io::Result<()> {
+    printer.wrapped(&[(Tone::Bad, "✗ ")], &[(Tone::Strong, &found.summary())])?;
+    printer.fields("Node", found.finding.node.iter().filter(|node| Some(node.as_str()) != only))?;
+    if let Some(rule) = found.rule() {
+        printer.field("Rule", Tone::Plain, &rule.to_string())?;
+        printer.field("", Tone::Faint, &rule.text)?;
     }
-    for (at, why) in finding.why.iter().enumerate() {
-        page.field(if at == 0 { "Why" } else { "" }, Tone::Plain, why)?;
+    printer.fields("Why", &found.finding.why)?;
+    if let Some(fix) = &found.finding.fix {
+        // A bare command for the only node needs no heading.
+        match fix.node_command().filter(|(_, node)| *node == only) {
+            Some((command, _)) => printer.command("Fix", command)?,
+            None => printer.fix(fix)?,
+        }
+        printer.fields("", fix.remarks())?;
+        printer.following_fixes(fix)?;
     }
-    match finding.fix_node {
-        Some(_) => page.command("Fix", &finding.fix)?,
-        None => page.field("Fix", Tone::Plain, &finding.fix)?,
-    }
-    page.blank()
+    printer.blank()
 }
 
-fn sight(page: &mut Page<impl Write>, sight: &Sight) -> io::Result<()> {
-    let heading = match sight.possible {
-        true => format!("A trace here sees {}.", prose::list(&sight.sees, usize::MAX)),
+fn visibility(printer: &mut Printer<impl Write>, visibility: &Visibility) -> io::Result<()> {
+    let heading = match visibility.possible {
+        true => format!("A trace here sees {}.", prose::list(&visibility.sees, usize::MAX)),
         false => {
             "podpath can't trace here. `podpath explain` still works on this node's saved rules.".to_owned()
         }
     };
-    page.paragraph(0, Tone::Plain, &heading)?;
-    sight.limits.iter().try_for_each(|limit| page.wrapped(&[(Tone::Unsure, "! ")], &[(Tone::Plain, limit)]))
+    printer.paragraph(0, Tone::Plain, &heading)?;
+    visibility
+        .limits
+        .iter()
+        .try_for_each(|limit| printer.wrapped(&[(Tone::Unsure, "! ")], &[(Tone::Plain, limit)]))
 }

@@ -4,10 +4,11 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 
-use super::terminal::is_hazard;
-use crate::diagnose::check::Check;
-use crate::diagnose::{FlowReport, Report};
-use crate::netfilter::Step;
+use super::overview::Overview;
+use super::terminal::needs_escape;
+use podpath_analysis::diagnose::check::Check;
+use podpath_analysis::diagnose::{FlowReport, Report};
+use podpath_netfilter::RuleStep;
 
 /// Writes one indented value.
 pub fn json(value: &impl Serialize, mut out: impl Write) -> io::Result<()> {
@@ -27,7 +28,7 @@ pub(super) struct Flows {
 struct WithSteps<'a> {
     #[serde(flatten)]
     flow: &'a FlowReport,
-    steps: &'a [Step],
+    steps: &'a [RuleStep],
 }
 
 const OPENING: &str = "{\"schema\":1,\"flows\":[";
@@ -45,23 +46,32 @@ impl Flows {
     }
 
     /// Writes all of the report but its flows.
-    pub fn end(self, report: &Report, out: &mut impl Write) -> io::Result<()> {
-        self.end_with(report, None, out)
-    }
-
-    pub fn end_with(self, report: &Report, check: Option<&Check>, out: &mut impl Write) -> io::Result<()> {
-        write!(out, "{}],\n\"nodes\":", if self.begun { "\n" } else { OPENING })?;
-        write_escaped(&serde_json::to_string(&report.nodes)?, out)?;
-        if !report.warnings.is_empty() {
-            write!(out, ",\n\"warnings\":")?;
-            write_escaped(&serde_json::to_string(&report.warnings)?, out)?;
-        }
-        if let Some(check) = check {
-            write!(out, ",\n\"check\":")?;
-            write_escaped(&serde_json::to_string(check)?, out)?;
-        }
+    pub fn end(
+        self,
+        report: &Report,
+        overview: &Overview,
+        check: Option<&Check>,
+        out: &mut impl Write,
+    ) -> io::Result<()> {
+        write!(out, "{}]", if self.begun { "\n" } else { OPENING })?;
+        field("nodes", &report.nodes, out)?;
+        field("paths", &report.paths, out)?;
+        unless_empty("comparisons", &overview.comparisons, out)?;
+        unless_empty("limits", &overview.limits, out)?;
+        report.answers.iter().try_for_each(|answers| field("answers", answers, out))?;
+        unless_empty("warnings", &report.warnings, out)?;
+        check.map_or(Ok(()), |check| field("check", check, out))?;
         writeln!(out, "}}")
     }
+}
+
+pub(super) fn field(name: &str, value: &impl Serialize, out: &mut impl Write) -> io::Result<()> {
+    write!(out, ",\n\"{name}\":")?;
+    write_escaped(&serde_json::to_string(value)?, out)
+}
+
+pub(super) fn unless_empty(name: &str, items: &[impl Serialize], out: &mut impl Write) -> io::Result<()> {
+    if items.is_empty() { Ok(()) } else { field(name, &items, out) }
 }
 
 /// JSON lets a string hold DEL, C1 controls and direction overrides as they are. Terminals act on those.
@@ -70,7 +80,7 @@ pub(super) fn write_escaped(json: &str, out: &mut impl Write) -> io::Result<()> 
         return out.write_all(json.as_bytes());
     }
     json.chars().try_for_each(|c| match c {
-        '\x7f'.. if is_hazard(c) => write!(out, "\\u{:04x}", u32::from(c)),
+        '\x7f'.. if needs_escape(c) => write!(out, "\\u{:04x}", u32::from(c)),
         _ => out.write_all(c.encode_utf8(&mut [0; 4]).as_bytes()),
     })
 }
@@ -78,7 +88,7 @@ pub(super) fn write_escaped(json: &str, out: &mut impl Write) -> io::Result<()> 
 #[cfg(test)]
 mod tests {
     #[test]
-    fn hazards_are_escaped_and_read_back_the_same() {
+    fn control_characters_are_escaped_and_read_back_the_same() {
         let (text, mut out) = ("é\x1b\x7f\u{9b}\u{202e}", Vec::new());
         super::json(&text, &mut out).unwrap();
         assert_eq!(String::from_utf8_lossy(&out), "\"é\\u001b\\u007f\\u009b\\u202e\"\n");

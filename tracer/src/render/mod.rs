@@ -1,38 +1,47 @@
-//! Lays a diagnosis out for a terminal, a script, a browser, Wireshark, a CI server or kubectl.
+//! Formats a diagnosis for a terminal, a script, a browser, Wireshark, a CI server or kubectl.
 //! Nothing here concludes anything, and text from a node or a cluster stays text in every format.
 
 pub mod check;
-mod common_ground;
-mod digest;
 mod doctor;
 pub mod explain;
 mod fix;
+mod groups;
+mod heading;
 mod html;
 mod json;
 mod junit;
-mod page;
+mod limits;
+mod overview;
 mod pcapng;
+mod phrases;
+mod printer;
+pub mod reach;
 pub mod records;
+mod status;
 mod stream;
 mod terminal;
 mod text;
+mod timeline;
+mod times;
 pub mod verify;
-mod words;
 
 use std::io::Write;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 pub use doctor::checkup;
 pub use json::json;
-pub use page::{Page, Tone};
+pub use printer::{Printer, Tone};
 pub use stream::{Stream, Written};
-pub use terminal::{Terminal, clean, error, stdout, warn};
+pub use terminal::{Terminal, clean, error, has_printed, stdout, warn};
 
-use crate::diagnose::{Outcome, Report};
+use podpath_analysis::Command;
+use podpath_analysis::diagnose::Report;
+use podpath_analysis::kubernetes::Objects;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
-    /// Verdicts for a person, with like flows shown once
+    /// Verdicts for a person, with similar flows shown once
     #[default]
     Text,
     /// One object with every flow
@@ -43,7 +52,7 @@ pub enum Format {
     Pcapng,
     /// One test case for each client and target
     Junit,
-    /// NetworkPolicies that admit the failed flows, for `kubectl apply -f -`
+    /// NetworkPolicies that allow the failed flows, for `kubectl apply -f -`
     Fix,
 }
 
@@ -59,28 +68,43 @@ pub enum FixScope {
 #[derive(Clone, Debug, Default, clap::Args)]
 #[group(id = "render")]
 pub struct Options {
-    /// Show every kind of flow, every hop and every rule step
+    /// Show every group of flows, every hop and every rule step
     #[arg(short, long)]
     pub verbose: bool,
 
-    /// Whom the NetworkPolicies of `-o fix` admit
+    /// Which sources the NetworkPolicies of `-o fix` allow
     #[arg(long, value_enum, value_name = "SCOPE", default_value_t)]
     pub fix_scope: FixScope,
 
-    /// The files that `-o pcapng` takes its packets from. They are read last, and must be whole by then.
+    #[command(flatten)]
+    pub limits: limits::LimitOptions,
+
+    /// The files that `-o pcapng` takes its packets from. They are read last, and must be complete by then.
     #[arg(skip)]
     pub recordings: Vec<PathBuf>,
 
+    /// What `-o fix` evaluates its policies on.
+    #[arg(skip)]
+    pub objects: Arc<Objects>,
+
     /// The command that prints this report's `-o fix`, where there is one.
     #[arg(skip)]
-    pub fix_command: Option<String>,
+    pub fix_command: Option<ApplyFix>,
 
-    /// What a page is headed by, and marked as, where that is not the count of failed flows.
+    /// Replaces the heading that the flows would give.
     #[arg(skip)]
-    pub title: Option<(Outcome, String)>,
+    pub heading: Option<heading::Heading>,
 
     #[arg(skip = Terminal::detect())]
     pub terminal: Terminal,
+}
+
+/// The command that applies a report's NetworkPolicies.
+#[derive(Clone, Debug)]
+pub struct ApplyFix {
+    pub command: Command,
+    /// It reads the file that [`Command::save_objects`] writes.
+    pub reads_saved_objects: bool,
 }
 
 /// Writes a whole report.

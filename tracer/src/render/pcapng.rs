@@ -19,18 +19,19 @@ use pcap_file::pcapng::blocks::interface_description::{
 };
 use pcap_file::pcapng::blocks::opt_common::CommonOption;
 use pcap_file::pcapng::blocks::section_header::{SectionHeaderBlock, SectionHeaderOption};
+use pnet::ethernet::EtherTypes;
 
-use super::clean;
-use crate::diagnose::FlowReport;
-use crate::path::{Harm, Node, Packet};
-use crate::prose::counted;
-use crate::recording::{Event, EventKind, HookVerdict, Reader, Record, Tuple};
+use super::{clean, phrases};
+use podpath_analysis::diagnose::FlowReport;
+use podpath_analysis::path::{DropClass, Packet, RecordedNode};
+use podpath_analysis::prose::counted;
+use podpath_recording::{Event, EventKind, HookVerdict, Reader, Record, Tuple};
 
 /// An option holds 64 KiB, and a character up to four bytes.
-const LONGEST_TEXT: usize = 4096;
+const MAX_TEXT_LENGTH: usize = 4096;
 
-const ABOUT: &str = "Headers only. Each packet appears once for every device that it passed, so Wireshark takes \
-                     the later sightings for retransmissions. Times are by each node's own clock.";
+const FILE_COMMENT: &str = "Headers only. Each packet appears once for every device that it passed, so Wireshark marks \
+                     the later copies as retransmissions. Times are from each node's own clock.";
 
 /// Each flow's verdict, by the tuples that its requests had.
 #[derive(Default)]
@@ -42,7 +43,10 @@ pub struct Verdicts {
 
 impl Verdicts {
     pub fn add(&mut self, flow: &FlowReport) {
-        let sentence: Arc<str> = bounded(&format!("Flow: {}", flow.verdict.summary)).into();
+        let degraded =
+            flow.verdict.degraded.as_ref().map(|degraded| format!(" Degraded: {}", degraded.summary));
+        let summary = phrases::sentence(&flow.verdict.summary);
+        let sentence: Arc<str> = bounded(&format!("Flow: {summary}{}", degraded.unwrap_or_default())).into();
         let sentence = self.sentences.get(&sentence).cloned().unwrap_or(sentence);
         for &tuple in &flow.tuples {
             self.by_tuple.entry(tuple).or_default().push((flow.first_seen, sentence.clone()));
@@ -61,7 +65,7 @@ impl Verdicts {
 /// One recording, on its second reading. The first was for its names, which may come after the events.
 struct Source<'a> {
     path: &'a Path,
-    node: Node,
+    node: RecordedNode,
     records: Reader<File>,
     next: Option<Event>,
 }
@@ -69,7 +73,7 @@ struct Source<'a> {
 impl<'a> Source<'a> {
     fn open(path: &'a Path) -> anyhow::Result<Self> {
         let names = Reader::open(path)?;
-        let mut node = Node::new(names.header().clone());
+        let mut node = RecordedNode::new(names.header().clone());
         for record in names {
             node.push(&record?);
         }
@@ -106,7 +110,7 @@ pub fn write(verdicts: &Verdicts, recordings: &[PathBuf], out: impl Write) -> an
     }
     let options = vec![
         SectionHeaderOption::UserApplication(concat!("podpath ", env!("CARGO_PKG_VERSION")).into()),
-        SectionHeaderOption::Common(CommonOption::Comment(ABOUT.into())),
+        SectionHeaderOption::Common(CommonOption::Comment(FILE_COMMENT.into())),
     ];
     let mut file =
         PcapNgWriter::with_section_header(out, SectionHeaderBlock { options, ..Default::default() })?;
@@ -128,6 +132,8 @@ pub fn write(verdicts: &Verdicts, recordings: &[PathBuf], out: impl Write) -> an
         };
         let comments = [Some(hop.as_str()), verdicts.of(&event, time)].into_iter().flatten();
         let comments = comments.map(|text| EnhancedPacketOption::Common(CommonOption::Comment(text.into())));
+        let link_header = link_header(&event);
+        let length = event.length.max(u32::try_from(event.headers.len())?);
         let direction = match event.kind {
             EventKind::Receive => Some(EnhancedPacketOption::Flags(1)),
             EventKind::Transmit => Some(EnhancedPacketOption::Flags(2)),
@@ -136,20 +142,32 @@ pub fn write(verdicts: &Verdicts, recordings: &[PathBuf], out: impl Write) -> an
         file.write_pcapng_block(EnhancedPacketBlock {
             interface_id,
             timestamp: Duration::try_from(time.as_duration()).unwrap_or_default(),
-            original_len: event.length.max(u32::try_from(event.headers.len())?),
-            data: (&*event.headers).into(),
+            original_len: length.saturating_add(u32::try_from(link_header.len())?),
+            data: [&link_header, &*event.headers].concat().into(),
             options: comments.chain(direction).collect(),
         })?;
     }
     Ok(())
 }
 
+/// A Linux cooked header, because a recording has no link-layer headers. The raw IP link type would need none,
+/// but libpcap 1.10 refuses a file with two such interfaces: it compares the file's number for it with its own.
+fn link_header(event: &Event) -> Vec<u8> {
+    let packet_type =
+        if event.kind == EventKind::Transmit { libc::PACKET_OUTGOING } else { libc::PACKET_HOST };
+    let is_ipv6 = event.headers.first().is_some_and(|byte| byte >> 4 == 6);
+    let protocol = if is_ipv6 { EtherTypes::Ipv6 } else { EtherTypes::Ipv4 };
+    // The five zeros are the length and the bytes of a link-layer address.
+    let fields = [packet_type.into(), libc::ARPHRD_NONE, 0, 0, 0, 0, 0, protocol.0];
+    fields.into_iter().flat_map(u16::to_be_bytes).collect()
+}
+
 fn bounded(text: &str) -> String {
-    clean(text).chars().take(LONGEST_TEXT).collect()
+    clean(text).chars().take(MAX_TEXT_LENGTH).collect()
 }
 
 /// As in `server-1/eth0`, or `server-1/pod 10.42.0.7/eth0`. A packet dropped on its way out may have no device.
-fn interface_name(node: &Node, event: &Event) -> String {
+fn interface_name(node: &RecordedNode, event: &Event) -> String {
     let device = match (node.device(event), event.device) {
         (Some(link), _) => link.name.clone(),
         (None, Some(index)) => format!("device {index}"),
@@ -164,35 +182,35 @@ fn interface_name(node: &Node, event: &Event) -> String {
     bounded(&format!("{}/pod {pod}/{device}", node.name))
 }
 
-fn interface<'a>(name: &'a str, node: &Node) -> InterfaceDescriptionBlock<'a> {
+fn interface<'a>(name: &'a str, node: &RecordedNode) -> InterfaceDescriptionBlock<'a> {
     let options = vec![
         InterfaceDescriptionOption::IfName(name.into()),
         InterfaceDescriptionOption::IfOs(bounded(&format!("Linux {}", node.header.kernel)).into()),
         InterfaceDescriptionOption::IfTsResol(InterfaceTsResolution::NANO),
     ];
-    InterfaceDescriptionBlock { linktype: DataLink::RAW, snaplen: 0, options }
+    InterfaceDescriptionBlock { linktype: DataLink::LINUX_SLL, snaplen: 0, options }
 }
 
-fn hop(node: &Node, event: &Event) -> String {
+fn hop(node: &RecordedNode, event: &Event) -> String {
     let what = match event.kind {
         EventKind::Receive => "in".to_owned(),
         EventKind::Transmit => "out".to_owned(),
         EventKind::Drop(_) => {
-            let verb = if node.harm(event) == Harm::Discarded { "dropped" } else { "freed" };
-            let said =
+            let verb = if node.drop_class(event) == DropClass::Discarded { "dropped" } else { "freed" };
+            let kernel_words =
                 node.site(event).into_iter().flat_map(|site| [site.reason(), site.function.as_deref()]);
-            match said.flatten().collect::<Vec<_>>().join(" in ") {
-                said if said.is_empty() => verb.to_owned(),
-                said => format!("{verb} ({said})"),
+            match kernel_words.flatten().collect::<Vec<_>>().join(" in ") {
+                reason if reason.is_empty() => verb.to_owned(),
+                reason => format!("{verb} ({reason})"),
             }
         }
         EventKind::HookEntry(hook) => format!("enters {hook}"),
         EventKind::HookVerdict(hook, HookVerdict::Accept) => format!("accepted by {hook}"),
         EventKind::HookVerdict(hook, HookVerdict::Drop) => format!("dropped by {hook}"),
-        EventKind::HookVerdict(hook, HookVerdict::Stolen) => format!("kept by {hook}"),
+        EventKind::HookVerdict(hook, HookVerdict::Stolen) => format!("stolen by {hook}"),
     };
     match event.skipped {
         0 => what,
-        skipped => format!("{what}, after {} not recorded", counted(skipped.into(), "like packet")),
+        skipped => format!("{what}, after {} not recorded", counted(skipped.into(), "similar packet")),
     }
 }

@@ -1,27 +1,33 @@
-//! A recording's records as JSON lines. An event shows its header bytes, and beside them what they say.
+//! A recording's records as JSON lines, in the shape of format version 1. An event shows its header bytes, and
+//! beside them what they mean.
 
 use std::io::{self, Write};
 
 use serde::Serialize;
 
-use crate::path::Packet;
-use crate::recording::{Header, Record};
+use podpath_analysis::path::Packet;
+use podpath_recording::{Header, Record, v1};
 
 pub fn header(header: &Header, out: &mut impl Write) -> io::Result<()> {
     #[derive(Serialize)]
-    struct Line<'a> {
+    struct Line {
         record: &'static str,
         #[serde(flatten)]
-        header: &'a Header,
+        header: v1::Header,
     }
-    line(&Line { record: "header", header }, out)
+    line(&Line { record: "header", header: header.clone().into() }, out)
 }
 
-pub fn record(record: &Record, out: &mut impl Write) -> io::Result<()> {
-    let Record::Event(event) = record else { return line(record, out) };
-    let mut fields = serde_json::to_value(record)?;
-    fields["headers"] = hex::encode(&event.headers).into();
-    fields["packet"] = serde_json::to_value(Packet::parse(event))?;
+pub fn record(record: Record, out: &mut impl Write) -> io::Result<()> {
+    let event = match &record {
+        Record::Event(event) => event,
+        Record::Snapshot(snapshot) => return line(&v1::printable_snapshot(snapshot), out),
+        _ => return line(&v1::Record::from(record), out),
+    };
+    let (headers, packet) = (hex::encode(&event.headers), Packet::parse(event));
+    let mut fields = serde_json::to_value(v1::Record::from(record))?;
+    fields["headers"] = headers.into();
+    fields["packet"] = serde_json::to_value(packet)?;
     line(&fields, out)
 }
 

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::fmt::Display;
 use std::io::{self, BufWriter, ErrorKind, IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anstream::{AutoStream, ColorChoice};
 
@@ -11,7 +12,7 @@ use anstream::{AutoStream, ColorChoice};
 pub struct Terminal {
     pub width: usize,
     pub colour: bool,
-    /// It is a terminal, and no pipe or file.
+    /// It is a terminal, not a pipe or a file.
     pub is_attached: bool,
 }
 
@@ -34,7 +35,7 @@ impl Terminal {
 }
 
 /// Whether a terminal or a browser would act on the character, or reorder the text around it.
-pub(super) fn is_hazard(c: char) -> bool {
+pub(super) fn needs_escape(c: char) -> bool {
     c.is_control()
         || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
         || matches!(c, '\u{fffe}' | '\u{ffff}')
@@ -42,12 +43,12 @@ pub(super) fn is_hazard(c: char) -> bool {
 
 /// The text on one line, with each control character spelled out as an escape.
 pub fn clean(text: &str) -> Cow<'_, str> {
-    if !text.contains(is_hazard) {
+    if !text.contains(needs_escape) {
         return Cow::Borrowed(text);
     }
     let mut cleaned = String::with_capacity(text.len() + 8);
     for c in text.chars() {
-        if is_hazard(c) {
+        if needs_escape(c) {
             cleaned.extend(c.escape_default());
         } else {
             cleaned.push(c);
@@ -75,10 +76,18 @@ pub fn stdout() -> impl Write + Send + 'static {
     BufWriter::with_capacity(64 << 10, UntilClosed(io::stdout()))
 }
 
+static HAS_PRINTED: AtomicBool = AtomicBool::new(false);
+
+/// Whether anything was written to [`stdout`].
+pub fn has_printed() -> bool {
+    HAS_PRINTED.load(Ordering::Relaxed)
+}
+
 struct UntilClosed<W>(W);
 
 impl<W: Write> Write for UntilClosed<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        HAS_PRINTED.store(true, Ordering::Relaxed);
         unless_closed(self.0.write(bytes), bytes.len())
     }
 
@@ -101,7 +110,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_closed_pipe_is_forgiven() {
+    fn only_a_closed_pipe_is_ignored() {
         let (reader, writer) = io::pipe().unwrap();
         drop(reader);
         UntilClosed(writer).write_all(b"verdict").unwrap();

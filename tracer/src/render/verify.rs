@@ -5,47 +5,50 @@ use std::io::{self, Write};
 use podpath_lab::scenario::{Finding, Scenario, Trial};
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 
-use super::{Page, Terminal, Tone, clean};
+use super::{Printer, Terminal, Tone, clean};
 
 const COLUMN: usize = 9;
 
 pub struct Table<W> {
-    page: Page<W>,
+    printer: Printer<W>,
     name_width: usize,
 }
 
 impl<W: Write> Table<W> {
     pub fn new(out: W, terminal: Terminal, scenarios: &[Scenario]) -> Self {
         let longest = scenarios.iter().map(|scenario| scenario.name.len()).max();
-        Self { page: Page::new(out, terminal), name_width: longest.unwrap_or(0).max("SCENARIO".len()) + 2 }
+        Self {
+            printer: Printer::new(out, terminal),
+            name_width: longest.unwrap_or(0).max("SCENARIO".len()) + 2,
+        }
     }
 
     pub fn list(&mut self, scenarios: &[Scenario]) -> io::Result<()> {
         for group in scenarios.chunk_by(|a, b| a.group == b.group) {
-            self.page.line(&[(Tone::Strong, group.first().map_or("", |first| first.group))])?;
+            self.printer.line(&[(Tone::Strong, group.first().map_or("", |first| first.group))])?;
             for scenario in group {
                 let name = format!("  {:1$}", scenario.name, self.name_width);
                 let core = if scenario.core { "(core)" } else { "" };
-                self.page.wrapped(
+                self.printer.wrapped(
                     &[(Tone::Plain, &name)],
                     &[(Tone::Plain, &scenario.about), (Tone::Faint, core)],
                 )?;
             }
         }
-        self.page.flush()
+        self.printer.flush()
     }
 
     pub fn begin(&mut self, kernel: &str) -> io::Result<()> {
         let legend = format!(
-            "On Linux {kernel}. KERNEL says whether the packets fared as they should, and PODPATH whether it \
-             explained that rightly."
+            "On Linux {kernel}. KERNEL says whether the packets behaved as expected, and PODPATH whether \
+             the verdict was correct."
         );
-        self.page.paragraph(0, Tone::Plain, &legend)?;
-        self.page.blank()?;
+        self.printer.paragraph(0, Tone::Plain, &legend)?;
+        self.printer.blank()?;
         let heading =
             format!("{:1$}{2:COLUMN$}{3:COLUMN$}   TIME", "SCENARIO", self.name_width, "KERNEL", "PODPATH");
-        self.page.line(&[(Tone::Strong, &heading)])?;
-        self.page.flush()
+        self.printer.line(&[(Tone::Strong, &heading)])?;
+        self.printer.flush()
     }
 
     pub fn row(&mut self, trial: &Trial) -> io::Result<()> {
@@ -61,29 +64,30 @@ impl<W: Write> Table<W> {
         let (name, kernel, podpath) =
             (format!("{:1$}", trial.name, self.name_width), cell(&trial.kernel), cell(&trial.podpath));
         let took = format!("{:5.1} s", trial.took.as_secs_f64());
-        self.page.line(&[
+        self.printer.line(&[
             (Tone::Plain, &name),
             (kernel.0, &kernel.1),
             (podpath.0, &podpath.1),
             (Tone::Faint, &took),
         ])?;
         for line in trial.skipped.iter().cloned().chain(details(trial)) {
-            self.page.paragraph(4, Tone::Plain, &line)?;
+            self.printer.paragraph(4, Tone::Plain, &line)?;
         }
-        self.page.flush()
+        self.printer.flush()
     }
 
     pub fn end(&mut self, trials: &[Trial]) -> io::Result<()> {
         let failed: Vec<&str> = trials.iter().filter(|it| it.failed()).map(|it| it.name.as_str()).collect();
         let passed = trials.iter().filter(|trial| trial.passed()).count();
-        self.page.blank()?;
+        self.printer.blank()?;
         if !failed.is_empty() {
-            self.page.command("Again", &format!("podpath verify {}", failed.join(" ")))?;
+            self.printer
+                .command("Again", &podpath_analysis::Command::new(["podpath", "verify"]).args(&failed))?;
         }
         let skipped = trials.len() - passed - failed.len();
-        let tally = format!("{passed} passed, {} failed, {skipped} skipped", failed.len());
-        self.page.line(&[(if failed.is_empty() { Tone::Strong } else { Tone::Bad }, &tally)])?;
-        self.page.flush()
+        let totals = format!("{passed} passed, {} failed, {skipped} skipped", failed.len());
+        self.printer.line(&[(if failed.is_empty() { Tone::Strong } else { Tone::Bad }, &totals)])?;
+        self.printer.flush()
     }
 }
 

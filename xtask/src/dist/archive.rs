@@ -10,7 +10,7 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use sha2::{Digest, Sha256};
 
-/// Any fixed time will do, but for 0, which GNU tar warns about.
+/// Any fixed time will do, except 0, which GNU tar warns about.
 const MODIFIED: u64 = 1_700_000_000;
 
 #[derive(Clone)]

@@ -1,4 +1,4 @@
-//! An image of nothing but podpath, as an OCI layout in a tar. It also has Docker's manifest.json,
+//! An image that holds only podpath, as an OCI layout in a tar. It also has Docker's manifest.json,
 //! for the importers that know only that.
 
 use anyhow::Result;

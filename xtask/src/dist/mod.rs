@@ -2,9 +2,9 @@
 
 mod archive;
 mod image;
+mod install_test;
 mod rpm;
 mod sbom;
-mod trial;
 
 use std::fs;
 use std::path::Path;
@@ -34,7 +34,7 @@ pub struct Args {
     /// The name that the image gets when it is imported
     #[arg(long, value_name = "NAME:TAG", default_value_t = format!("localhost/podpath:{VERSION}"))]
     image: String,
-    /// Then install podpath in each way, outside the checkout, and have it run the founding incident
+    /// Then install podpath in each way, outside the checkout, and run the metrics-server scenario with each
     #[arg(long)]
     test: bool,
 }
@@ -70,7 +70,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         println!("dist/{}", file.path);
     }
     if args.test {
-        trial::run(&dist, &dist.join(tarball.path), &dist.join(rpm.path))?;
+        install_test::run(&dist, &dist.join(tarball.path), &dist.join(rpm.path))?;
     }
     Ok(ExitCode::SUCCESS)
 }

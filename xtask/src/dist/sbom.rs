@@ -41,11 +41,23 @@ struct Crate {
 pub struct Crates(BTreeMap<String, Crate>);
 
 impl Crates {
+    /// The crates in the binary and in its probes.
     pub fn read() -> Result<Self> {
-        let mut crates = Self(BTreeMap::new());
-        crates.add(PODPATH, None)?;
+        let mut crates = Self::of_podpath()?;
         crates.add(PROBES, Some(purl("podpath", VERSION)))?;
         Ok(crates)
+    }
+
+    /// The crates in the binary, without those of its probes.
+    pub fn of_podpath() -> Result<Self> {
+        let mut crates = Self(BTreeMap::new());
+        crates.add(PODPATH, None)?;
+        Ok(crates)
+    }
+
+    /// The names of this project's own crates among them.
+    pub fn workspace_members(&self) -> impl Iterator<Item = &str> {
+        self.0.values().filter(|it| it.source.is_none()).map(|it| it.name.as_str())
     }
 
     /// Adds a package and what it links. Only `cargo tree` leaves out the optional crates that are

@@ -69,8 +69,8 @@ impl Kernel {
             if foreign {
                 release.unpack_with_dependencies(&own_root, folder)?;
             }
-            // The signed image, for lockdown refuses the modules of the unsigned one.
-            let package = release.behind(&meta)?;
+            // The signed image, because lockdown refuses the modules of the unsigned one.
+            let package = release.resolve_meta_package(&meta)?;
             release.unpack(&[&package, "busybox-static"], folder)?;
             let version = package.trim_start_matches("linux-image-");
             fs::rename(folder.join(format!("boot/vmlinuz-{version}")), folder.join("vmlinuz"))?;

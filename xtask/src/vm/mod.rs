@@ -18,14 +18,14 @@ use crate::debian::Release;
 use crate::install;
 use crate::process::{Run, search_path, shell_line};
 
-/// Where the guest keeps podpath: in memory, for it starts many times. Not under /run, which some tests replace.
+/// Where the guest keeps podpath: in memory, because it starts many times. Not under /run, which some tests replace.
 pub const PROGRAMS: &str = "/podpath-bin";
 const DEFAULT_LIMIT: u32 = 7200;
 const DEFAULT_CPUS: u8 = 2;
 /// How timeout(1) says that the limit was reached.
 const TIMED_OUT: i32 = 124;
 
-/// Without `norandmaps`, QEMU translates each program anew every time that it starts.
+/// Without `norandmaps`, QEMU translates each program again every time that it starts.
 const KERNEL_LINE: &str = "quiet panic=-1 oops=panic norandmaps \
     mitigations=off init_on_alloc=0 rcupdate.rcu_expedited=1 cryptomgr.notests tsc=reliable \
     no_timer_check nowatchdog audit=0 apparmor=0 random.trust_cpu=on";
@@ -49,7 +49,7 @@ pub struct Args {
     /// Stop the guest after this long
     #[arg(long, value_name = "SECONDS", default_value_t = DEFAULT_LIMIT)]
     pub limit: u32,
-    /// The guest's processors. On a busy machine one does more, for two wait on each other
+    /// The guest's processors. On a busy machine one is faster, because two wait for each other
     #[arg(long, value_name = "N", default_value_t = DEFAULT_CPUS)]
     pub cpus: u8,
     /// What to run as root, with podpath on PATH
@@ -161,8 +161,9 @@ fn write_job(job: &Path, args: &Args, podpath: &Path, modules: &Path, share: Opt
         None if args.arch == Architecture::HOST => env::current_dir()?,
         None => "/".into(),
     };
-    // As on a Kubernetes node. Nothing that the lab does would load it.
-    command += "modprobe br_netfilter\n";
+    // Nothing that the lab does would load these. A Kubernetes node has br_netfilter, and the lab's wire needs
+    // /dev/net/tun, which appears with its module.
+    command += "modprobe --all br_netfilter tun\n";
     command += &format!("cd {} && exec {}\n", word(start.as_os_str()), shell_line(&args.command));
     Ok(fs::write(job.join("command"), command)?)
 }

@@ -10,7 +10,7 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 pub(crate) use address::nth;
 pub use address::{Dual, Family};
@@ -100,14 +100,14 @@ pub struct Cluster {
     pub proxy: Proxy,
     /// Everything has an IPv6 address in the model. This says whether they are used.
     pub dual_stack: bool,
-    /// Three ranges from which `node`, `pod` and `service` deal addresses; a /16 each in IPv4.
+    /// Three ranges from which `node`, `pod` and `service` take addresses; a /16 each in IPv4.
     pub node_range: Dual<IpNet>,
     pub pod_range: Dual<IpNet>,
     pub service_range: Dual<IpNet>,
     pub nodes: Vec<Node>,
     pub pods: Vec<Pod>,
     pub services: Vec<Service>,
-    /// NetworkPolicy objects.
+    /// Policies of any kind, and the other objects that their enforcer reads, such as tiers and host endpoints.
     pub policies: Vec<Value>,
     /// Labels beyond `kubernetes.io/metadata.name`, which every namespace has.
     pub namespace_labels: BTreeMap<String, Labels>,
@@ -133,7 +133,7 @@ impl Cluster {
         }
     }
 
-    /// Adds a node, and deals it an address and a block.
+    /// Adds a node, and gives it an address and a block.
     pub fn node(self, name: &str) -> Self {
         self.machine(name, Role::Member)
     }
@@ -143,7 +143,7 @@ impl Cluster {
         let subnet = if self.wiring.underlay == Underlay::Switched { 0 } else { index + 1 };
         let address = self.node_range.map(|range| address::subnet(range, subnet, 10 + index, 8));
         let block = self.pod_range.map(|range| match self.wiring.cni {
-            // Calico deals its blocks in no order, and ignores the node's `podCIDR`.
+            // Calico gives its blocks in no order, and ignores the node's `podCIDR`.
             Cni::Calico => address::subnet(range, (81 + 57 * index) % 256, 192, 6),
             Cni::Canal | Cni::Flannel => address::subnet(range, index, 0, 8),
         });
@@ -151,7 +151,7 @@ impl Cluster {
         self
     }
 
-    /// Adds a pod, and deals it the next address of its node's block.
+    /// Adds a pod, and gives it the next address of its node's block.
     pub fn pod(mut self, pod: Pod) -> Self {
         self.add_pod(pod);
         self
@@ -166,7 +166,7 @@ impl Cluster {
         self.pods.push(pod);
     }
 
-    /// Adds a Service, and deals it an address.
+    /// Adds a Service, and gives it an address.
     pub fn service(mut self, mut service: Service) -> Self {
         service.address = self.service_range.map(|range| nth(range, 10 + self.services.len() as u32));
         self.services.push(service);
@@ -176,6 +176,20 @@ impl Cluster {
     pub fn policies(mut self, policies: impl IntoIterator<Item = Value>) -> Self {
         self.policies.extend(policies);
         self
+    }
+
+    /// kube-router enforces the NetworkPolicies, as on k3s. Only flannel's wiring has room for it.
+    pub fn kube_router(self) -> Self {
+        let metadata = json!({"namespace": "kube-system", "name": "kube-router"});
+        self.policies([json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": metadata})])
+    }
+
+    pub(crate) fn has_kube_router(&self) -> bool {
+        self.objects_of("DaemonSet").any(|it| it["metadata"]["name"] == "kube-router")
+    }
+
+    pub(crate) fn objects_of<'a>(&'a self, kind: &'a str) -> impl Iterator<Item = &'a Value> {
+        self.policies.iter().filter(move |object| object["kind"] == kind)
     }
 
     pub fn families(&self) -> &'static [Family] {

@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 
 use serde_json::{Map, Value, json};
 
-use super::{Cluster, Family, Node, Pod, Role, Service, address};
+use super::{Cluster, Family, Node, Pod, Role, Service, address, policy};
 use crate::wiring::{Cni, Encapsulation, tunnel_mac};
 
 impl Cluster {
-    /// A `List` of the nodes, namespaces, pods, Services, EndpointSlices and NetworkPolicies.
+    /// A `List` of the nodes, namespaces, pods, Services, EndpointSlices and policies.
     pub fn objects(&self) -> Value {
         let of_pods = self.pods.iter().map(|pod| pod.namespace.as_str());
         let of_services = self.services.iter().map(|service| service.namespace.as_str());
@@ -26,8 +26,29 @@ impl Cluster {
             items.push(self.service_object(service));
             items.extend(self.families().iter().map(|&family| self.endpoint_slice(service, family)));
         }
-        items.extend(self.policies.iter().cloned());
+        items.extend(self.policies.iter().filter(|object| object["kind"] != "DaemonSet").cloned());
+        items.extend(self.calico_settings());
         json!({"apiVersion": "v1", "kind": "List", "items": items})
+    }
+
+    /// Calico's version and pools, which those who save its policies save too.
+    fn calico_settings(&self) -> Vec<Value> {
+        let is_plain =
+            |object: &Value| ["networking.k8s.io/v1", "apps/v1"].iter().any(|it| object["apiVersion"] == *it);
+        if self.policies.iter().all(is_plain) {
+            return Vec::new();
+        }
+        let version = format!("{:?}.0", self.calico).replace('_', ".").to_lowercase();
+        let mode = |is_used: bool| if is_used { "Always" } else { "Never" };
+        let tunnel = self.wiring.encapsulation;
+        let (vxlan, ipip) =
+            (mode(matches!(tunnel, Encapsulation::Vxlan { .. })), mode(tunnel == Encapsulation::Ipip));
+        let mut objects = self.each_family(|family| {
+        let spec = json!({"cidr": self.pod_range[family].to_string(), "natOutgoing": true, "vxlanMode": vxlan, "ipipMode": ipip});
+        policy::calico("IPPool", family.pick("default-ipv4-ippool", "default-ipv6-ippool"), spec)
+    });
+        objects.push(policy::calico("ClusterInformation", "default", json!({"calicoVersion": version})));
+        objects
     }
 
     /// What the CNI writes on a Node object.
@@ -40,7 +61,13 @@ impl Cluster {
         if self.wiring.cni != Cni::Calico {
             let vni = if let Encapsulation::Vxlan { vni, .. } = self.wiring.encapsulation { vni } else { 0 };
             let data = json!({"VNI": vni, "VtepMAC": tunnel_mac(node, Family::V4)});
-            note("flannel.alpha.coreos.com/backend-type".into(), "vxlan".into());
+            let backend = match (self.wiring.encapsulation, self.wiring.cni) {
+                // flannel only allocates the ranges, and the fabric routes them.
+                (Encapsulation::None, Cni::Flannel) => "alloc",
+                (Encapsulation::None, _) => "host-gw",
+                _ => "vxlan",
+            };
+            note("flannel.alpha.coreos.com/backend-type".into(), backend.into());
             note("flannel.alpha.coreos.com/backend-data".into(), data.to_string());
             note("flannel.alpha.coreos.com/public-ip".into(), node.ip(Family::V4).to_string());
             return annotations;
@@ -88,7 +115,7 @@ impl Cluster {
             "apiVersion": "v1",
             "kind": "Pod",
             "metadata": {"namespace": pod.namespace, "name": pod.name, "labels": pod.labels},
-            "spec": {"nodeName": pod.node, "serviceAccountName": "default", "containers": [{"name": "main", "ports": ports}]},
+            "spec": {"nodeName": pod.node, "serviceAccountName": pod.account(), "containers": [{"name": "main", "ports": ports}]},
             "status": {
                 "phase": "Running",
                 "hostIP": self.ip(&pod.node, Family::V4).ok(),

@@ -1,4 +1,4 @@
-//! NetworkPolicy objects: a short way to write one, and those of RKE2's CIS profile.
+//! Policy objects: a short way to write one, and those of RKE2's CIS profile.
 
 use serde_json::{Value, json};
 
@@ -15,7 +15,16 @@ pub fn new(name: &str, spec: Value) -> Value {
     })
 }
 
-/// What `profile: cis` adds: a namespace's pods admit only each other, and DNS admits anyone.
+/// One of Calico's objects, as its API server takes it. A namespaced one is named `namespace/name`.
+pub fn calico(kind: &str, name: &str, spec: Value) -> Value {
+    let metadata = match name.split_once('/') {
+        Some((namespace, name)) => json!({"namespace": namespace, "name": name}),
+        None => json!({"name": name}),
+    };
+    json!({"apiVersion": "projectcalico.org/v3", "kind": kind, "metadata": metadata, "spec": spec})
+}
+
+/// What `profile: cis` adds: a namespace's pods allow only each other, and DNS allows anyone.
 pub fn cis() -> Vec<Value> {
     let own_namespace =
         json!({"podSelector": {}, "policyTypes": ["Ingress"], "ingress": [{"from": [{"podSelector": {}}]}]});

@@ -51,6 +51,9 @@ pub struct Pod {
 }
 
 impl Pod {
+    /// The label in which Calico keeps a pod's service account.
+    pub(crate) const ACCOUNT_LABEL: &str = "projectcalico.org/serviceaccount";
+
     /// `name` is `namespace/name`, or a name in `default`. The pod is labelled `app=name`.
     pub fn new(name: &str, node: &str) -> Self {
         let (namespace, name) = split_name(name);
@@ -61,6 +64,14 @@ impl Pod {
     pub fn label(mut self, key: &str, value: &str) -> Self {
         self.labels.insert(key.into(), value.into());
         self
+    }
+
+    pub fn service_account(self, name: &str) -> Self {
+        self.label(Self::ACCOUNT_LABEL, name)
+    }
+
+    pub(crate) fn account(&self) -> &str {
+        self.labels.get(Self::ACCOUNT_LABEL).map_or("default", String::as_str)
     }
 
     /// Names a container port.

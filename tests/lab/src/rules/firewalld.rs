@@ -1,4 +1,5 @@
-//! firewalld's nftables table with its stock zones, and the few `firewall-cmd` options that open it.
+//! firewalld's nftables table with its stock zones, and the few `firewall-cmd` options that open it. It lets `verify`
+//! run on a node that has no firewalld. The tests run the real one.
 
 use std::net::IpAddr;
 
@@ -9,7 +10,7 @@ use crate::Netns;
 
 const REJECT: &str = "reject with icmpx admin-prohibited";
 
-/// Starts the firewall with every interface in the zone `public`, which admits SSH and `ports` such as `4789/udp`.
+/// Starts the firewall with every interface in the zone `public`, which allows SSH and `ports` such as `4789/udp`.
 pub fn start(netns: &Netns, ports: &[&str]) -> Result<()> {
     let mut chains = String::new();
     for (hook, short) in [("input", "IN"), ("forward", "FWD")] {
@@ -58,15 +59,6 @@ pub(crate) fn command(netns: &Netns, arguments: &[String]) -> Result<()> {
         script += &match (option, value.split_once('/')) {
             ("--add-port", Some((port, protocol))) => allow(format!("{protocol} dport {port}")),
             ("--add-rich-rule", _) => allow(rich_rule(value)?),
-            ("--add-source", _) => {
-                let source = source(value)?;
-                let bind = |(hook, short)| {
-                    format!(
-                        "insert rule inet firewalld filter_{hook}_ZONES {source} goto filter_{short}_{zone}\n"
-                    )
-                };
-                [("INPUT", "IN"), ("FORWARD", "FWD")].map(bind).concat()
-            }
             _ => bail!("the lab's firewalld does not know {option} {value}"),
         };
     }

@@ -1,4 +1,4 @@
-//! The rules that Felix, flannel and kube-proxy would write for a cluster, and their way into a namespace.
+//! The rules that Felix, flannel, kube-router and kube-proxy would write for a cluster, and how they are loaded into a namespace.
 
 mod calico;
 pub mod firewalld;
@@ -6,6 +6,8 @@ mod flannel;
 mod kube_proxy;
 mod kube_proxy_ipvs;
 mod kube_proxy_nft;
+mod kube_router;
+mod policy;
 mod ruleset;
 pub mod ufw;
 
@@ -30,7 +32,7 @@ impl Dataplane {
     /// Brings the rules in `netns` up to date with the cluster.
     pub fn sync(&mut self, cluster: &Cluster, node: &Node, netns: &Netns) -> Result<()> {
         for &family in cluster.families().iter().filter(|_| node.role == Role::Member) {
-            let wanted = render(cluster, node, family);
+            let wanted = render(cluster, node, family)?;
             let loaded = family.pick(&mut self.loaded.v4, &mut self.loaded.v6);
             wanted.load(loaded, &cluster.backend.iptables(family), netns)?;
             *loaded = wanted;
@@ -42,11 +44,13 @@ impl Dataplane {
     }
 }
 
-fn render(cluster: &Cluster, node: &Node, family: Family) -> Ruleset {
+fn render(cluster: &Cluster, node: &Node, family: Family) -> Result<Ruleset> {
     let mut ruleset = Ruleset::default();
-    // Felix keeps its jumps first in the built-in chains, so it writes first.
+    // The enforcer keeps its jumps first in the built-in chains, so it writes first.
     if cluster.wiring.cni != Cni::Flannel {
-        calico::render(cluster, node, family, &mut ruleset);
+        calico::render(cluster, node, family, &mut ruleset)?;
+    } else if cluster.has_kube_router() {
+        kube_router::render(cluster, node, family, &mut ruleset)?;
     }
     match cluster.proxy {
         Proxy::Iptables => kube_proxy::render(cluster, family, &mut ruleset),
@@ -57,5 +61,5 @@ fn render(cluster: &Cluster, node: &Node, family: Family) -> Ruleset {
     if cluster.wiring.cni != Cni::Calico {
         flannel::render(cluster, node, family, &mut ruleset);
     }
-    ruleset
+    Ok(ruleset)
 }

@@ -109,6 +109,21 @@ impl Flow {
         self.outcome("unknown", Seen::Timeout).on(node)
     }
 
+    /// After [`unknown`](Self::unknown): the verdict suspects this cause, and its command must cure the fault.
+    pub fn suspecting(self, cause: &'static str) -> Self {
+        Self { cause: Some(cause), ..self.has("/verdict/cause", cause) }
+    }
+
+    /// By a host that is not recorded, so for no known cause.
+    pub fn refused_outside(self) -> Self {
+        self.outcome("refused", Seen::Refused).lacks("/verdict/cause")
+    }
+
+    /// Healthy traffic whose end the recordings may not show.
+    pub fn not_failed(self) -> Self {
+        self.outcome("delivered|unknown", Seen::Answered)
+    }
+
     /// For a cause that fits more than one outcome.
     pub fn failed(self, cause: &'static str) -> Self {
         let flow = self.outcome("dropped|refused|lost|unanswered", Seen::Timeout);
@@ -140,7 +155,7 @@ impl Flow {
 
 /// The rest of the verdict.
 impl Flow {
-    /// The flow's JSON has this value here, or one of several that `|` parts. A last `*` stands for any ending.
+    /// The flow's JSON has this value here, or one of several separated by `|`. A last `*` stands for any ending.
     pub fn has(mut self, pointer: &'static str, value: &str) -> Self {
         self.checks.retain(|check| !matches!(check, Check::Has(earlier, _) if *earlier == pointer));
         self.check(Check::Has(pointer, value.into()))
@@ -163,9 +178,39 @@ impl Flow {
         self.check(Check::Says("/verdict/fix", phrase.into()))
     }
 
-    /// The fix is a command for this node.
-    pub fn mended_on(self, node: &str) -> Self {
+    pub fn fix_never_says(self, phrase: &str) -> Self {
+        self.check(Check::NeverSays("/verdict/fix", phrase.into()))
+    }
+
+    pub fn degraded_says(self, phrase: &str) -> Self {
+        self.check(Check::Says("/verdict/degraded", phrase.into()))
+    }
+
+    /// The flow's JSON has a number here that is no smaller.
+    pub fn at_least(self, pointer: &'static str, minimum: f64) -> Self {
+        self.check(Check::AtLeast(pointer, minimum))
+    }
+
+    /// The fix is a command to run on this node.
+    pub fn fix_on(self, node: &str) -> Self {
         self.has("/verdict/fix_node", node)
+    }
+
+    /// podpath has tried the fix on its model, and says that it is enough.
+    pub fn fix_tested(self) -> Self {
+        self.has("/verdict/fix_tested", "true")
+    }
+
+    /// The same for a fix that is a policy. That is tried on the objects, so this holds only with them.
+    pub fn policy_fix_tested(self) -> Self {
+        self.check(Check::Says("/verdict/fix_tested", "true".into()))
+    }
+
+    /// The fix is not enough, and podpath names what lies behind the fault.
+    pub fn then_blocked(self, cause: &str, node: &str) -> Self {
+        self.has("/verdict/fix_tested", "false")
+            .has("/verdict/next_obstacles/0/cause", cause)
+            .has("/verdict/next_obstacles/0/node", node)
     }
 
     pub fn rule(self, backend: &str, table: &str, chain: &str) -> Self {
@@ -197,6 +242,11 @@ impl Flow {
         self.check(Check::Via(nodes))
     }
 
+    /// The verdict lists steering of this kind on this node, and its rule or route has this phrase.
+    pub fn steered(self, what: &'static str, node: &'static str, phrase: &'static str) -> Self {
+        self.check(Check::Steered { what, node, phrase })
+    }
+
     /// A hop on this node is this event, such as `hook_drop`, of a netfilter hook.
     pub fn hook(self, node: &str, hook: &str, event: &str) -> Self {
         self.check(Check::Hop(
@@ -212,7 +262,7 @@ impl Flow {
 
 impl Flow {
     /// The client, before it has sent anything.
-    pub(crate) fn dial(&self, stage: &Stage) -> Result<Client> {
+    pub(crate) fn build_client(&self, stage: &Stage) -> Result<Client> {
         let plan = &stage.plan;
         let usual = if plan.through_service { ("svc/web", plan.service_port) } else { (WEB, plan.port) };
         let (place, port) = self.to.unwrap_or(usual);
@@ -222,9 +272,9 @@ impl Flow {
         Ok(kind(SocketAddr::new(address, port)).source_port(self.source_port))
     }
 
-    /// Sends the traffic. A client gives up early only where it is `awaited` to.
-    pub(super) fn attempts(&self, stage: &Stage, awaited: Seen) -> Result<Vec<Attempt>> {
-        let (client, netns) = (self.dial(stage)?.awaiting(awaited), stage.lab.at(self.from)?);
+    /// Sends the traffic. A client gives up early only where it is `expected` to.
+    pub(super) fn attempts(&self, stage: &Stage, expected: Seen) -> Result<Vec<Attempt>> {
+        let (client, netns) = (self.build_client(stage)?.awaiting(expected), stage.lab.at(self.from)?);
         in_parallel(0..self.times, |_| match &self.talk {
             Some(talk) => talk(stage, &client, netns),
             None => client.run(netns),
@@ -233,7 +283,7 @@ impl Flow {
 
     pub(super) fn expect(&self, stage: &Stage, seen: Seen) -> Result<()> {
         for attempt in self.attempts(stage, seen)? {
-            ensure!(attempt.seen == seen, "{}", self.surprise(&attempt, seen));
+            ensure!(attempt.seen == seen, "{}", self.unexpected(&attempt, seen));
         }
         Ok(())
     }
@@ -242,7 +292,7 @@ impl Flow {
         self.expect(stage, Seen::Answered)
     }
 
-    pub(super) fn surprise(&self, attempt: &Attempt, awaited: Seen) -> String {
-        format!("{} → {}: the client saw {:?}, not {awaited:?}", self.from, attempt.to, attempt.seen)
+    pub(super) fn unexpected(&self, attempt: &Attempt, expected: Seen) -> String {
+        format!("{} → {}: the client saw {:?}, not {expected:?}", self.from, attempt.to, attempt.seen)
     }
 }

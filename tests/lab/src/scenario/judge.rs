@@ -1,24 +1,31 @@
-//! Holds a JSON report against what the clients sent and what their scenario expects.
+//! Compares a JSON report with what the clients sent and what their scenario expects.
 
 use std::collections::BTreeSet;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use anyhow::Result;
 use serde_json::Value;
 
 use super::{Flow, Stage};
-use crate::{Attempt, Finished, Seen};
+use crate::{Attempt, Family, Finished, Node, Role, Seen};
 
 #[derive(Clone, Debug)]
 pub(super) enum Check {
     Has(&'static str, String),
     Lacks(&'static str),
     Says(&'static str, String),
+    NeverSays(&'static str, String),
+    AtLeast(&'static str, f64),
     Policies(BTreeSet<String>),
     Via(&'static [&'static str]),
     /// One hop has all these fields.
     Hop([(&'static str, String); 3]),
     RuleInPlace,
+    Steered {
+        what: &'static str,
+        node: &'static str,
+        phrase: &'static str,
+    },
 }
 
 /// One connection that a scenario made, and its checks with their placeholders filled in.
@@ -29,12 +36,13 @@ pub(super) struct Sent<'a> {
 }
 
 impl<'a> Sent<'a> {
-    /// Fills the placeholders now, for a pod may be gone by the time of the report.
+    /// Fills the placeholders now, because a pod may be gone by the time of the report.
     pub fn new(flow: &'a Flow, attempt: Attempt, stage: &Stage) -> Result<Self> {
         let fill = |check: &Check| {
             Ok(match check {
                 Check::Has(pointer, value) => Check::Has(pointer, stage.fill(value)?),
                 Check::Says(pointer, phrase) => Check::Says(pointer, stage.fill(phrase)?),
+                Check::NeverSays(pointer, phrase) => Check::NeverSays(pointer, stage.fill(phrase)?),
                 other => other.clone(),
             })
         };
@@ -46,8 +54,12 @@ impl<'a> Sent<'a> {
         Ok(Self { flow, attempt, checks })
     }
 
+    /// Whether this is the expected outcome, or one of them.
     pub fn expects(&self, outcome: &str) -> bool {
-        self.checks.iter().any(|check| matches!(check, Check::Has("/verdict/outcome", it) if it == outcome))
+        self.checks.iter().any(|check| match check {
+            Check::Has("/verdict/outcome", outcomes) => outcomes.split('|').any(|it| it == outcome),
+            _ => false,
+        })
     }
 
     pub fn failed(&self) -> bool {
@@ -91,7 +103,7 @@ impl<'a> Reported<'a> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Depth {
     Whole,
-    Gist,
+    Essentials,
 }
 
 /// Everything that is wrong with a report.
@@ -102,16 +114,21 @@ pub(super) fn report(run: &Finished, sent: &[Sent<'_>], depth: Depth, stage: &St
         let name = format!("{} → {}", one.flow.from, one.attempt.to);
         let found: Vec<_> = flows.iter().filter(|flow| one.is(flow)).map(|flow| flow.json).collect();
         // In a long run the kernel gives a later client the same port.
-        let twins = sent.iter().filter(|other| other.ends() == one.ends()).count();
-        if !(1..=twins).contains(&found.len()) {
+        let same_ports = sent.iter().filter(|other| other.ends() == one.ends()).count();
+        if !(1..=same_ports).contains(&found.len()) {
             problems.push(format!("{name}: one connection is {} flows", found.len()));
             continue;
         }
+        // Datagrams with the same ports are one flow, and that must have the verdict of the client that failed.
+        let shares_failure = |other: &Sent<'_>| other.ends() == one.ends() && other.failed() && !one.failed();
+        if found.len() == 1 && sent.iter().any(shares_failure) && one.flow.sometimes {
+            continue;
+        }
         for flow in found {
-            let checks = one.checks.iter().filter(|check| depth == Depth::Whole || check.is_gist());
-            let wrong: Vec<_> = checks.filter_map(|check| check.complaint(flow, stage)).collect();
+            let checks = one.checks.iter().filter(|check| depth == Depth::Whole || check.is_essential());
+            let wrong: Vec<_> = checks.filter_map(|check| check.mismatch(flow, stage)).collect();
             if !wrong.is_empty() {
-                problems.push(format!("{name}: {}; it says {}", wrong.join("; "), gist(flow)));
+                problems.push(format!("{name}: {}; podpath says {}", wrong.join("; "), quoted_summary(flow)));
             }
         }
     }
@@ -121,10 +138,11 @@ pub(super) fn report(run: &Finished, sent: &[Sent<'_>], depth: Depth, stage: &St
             "no client made {} → {}: {}",
             end("src", "sport"),
             end("dst", "dport"),
-            gist(json)
+            quoted_summary(json)
         ));
     }
-    let unsure = sent.iter().any(|one| one.expects("unknown"));
+    problems.extend(flows.iter().filter_map(|flow| trace_beyond_nodes(flow.json, stage)));
+    let unsure = flows.is_empty() || flows.iter().any(|flow| flow.json["verdict"]["outcome"] == "unknown");
     let code = if sent.iter().any(Sent::failed) { 1 } else { 3 * i32::from(unsure) };
     if problems.is_empty() && run.status.code() != Some(code) {
         problems.push(format!("report ended with {}, not {code}", run.status));
@@ -133,7 +151,22 @@ pub(super) fn report(run: &Finished, sent: &[Sent<'_>], depth: Depth, stage: &St
     Ok(problems)
 }
 
-fn gist(flow: &Value) -> String {
+/// Advice to trace must name a machine where podpath can run.
+fn trace_beyond_nodes(flow: &Value, stage: &Stage) -> Option<String> {
+    let (fix, cluster) = (text(&flow["verdict"]["fix"]), &stage.lab.cluster);
+    let subject = fix.strip_prefix("Trace ").filter(|_| fix.contains("podpath trace"))?.split(' ').next()?;
+    let is_it = |node: &Node| {
+        let has = |address: IpAddr| {
+            let family = Family::of(address);
+            node.ip(family) == address || node.block[family].contains(&address)
+        };
+        node.name == subject || subject.parse().is_ok_and(has)
+    };
+    let is_node = cluster.nodes.iter().any(|node| node.role != Role::Outsider && is_it(node));
+    (!is_node).then(|| format!("the fix advises a trace on {subject}, which is not a node"))
+}
+
+fn quoted_summary(flow: &Value) -> String {
     format!("\"{}\"", text(&flow["verdict"]["summary"]))
 }
 
@@ -149,11 +182,11 @@ fn text(value: &Value) -> String {
 }
 
 impl Check {
-    fn is_gist(&self) -> bool {
-        matches!(self, Self::Has(..) | Self::Policies(_) | Self::Via(_))
+    fn is_essential(&self) -> bool {
+        matches!(self, Self::Has(..) | Self::Policies(_) | Self::Via(_) | Self::Steered { .. })
     }
 
-    fn complaint(&self, flow: &Value, stage: &Stage) -> Option<String> {
+    fn mismatch(&self, flow: &Value, stage: &Stage) -> Option<String> {
         let at = |pointer: &str| flow.pointer(pointer).map(text).unwrap_or_default();
         let name =
             |pointer: &str| pointer.trim_start_matches("/verdict/").trim_start_matches('/').replace('/', ".");
@@ -180,6 +213,15 @@ impl Check {
                 };
                 (!mentions(&said, phrase)).then(|| format!("{} lacks `{phrase}`", name(pointer)))
             }
+            Self::NeverSays(pointer, phrase) => {
+                let said = at(pointer);
+                mentions(&said, phrase).then(|| format!("{} has `{phrase}`: {said}", name(pointer)))
+            }
+            Self::AtLeast(pointer, minimum) => {
+                let found = flow.pointer(pointer).unwrap_or(&Value::Null);
+                let enough = found.as_f64().is_some_and(|number| number >= *minimum);
+                (!enough).then(|| format!("{} is {found}, not at least {minimum}", name(pointer)))
+            }
             Self::Policies(wanted) => {
                 let found: BTreeSet<_> = at("/verdict/policies").lines().map(String::from).collect();
                 (found != *wanted).then(|| format!("policies are {found:?}, not {wanted:?}"))
@@ -196,6 +238,15 @@ impl Check {
                 let found = hops.any(|hop| fields.iter().all(|(field, wanted)| hop[field] == *wanted));
                 (!found).then(|| format!("no hop has {fields:?}"))
             }
+            Self::Steered { what, node, phrase } => {
+                let mut steering = flow["verdict"]["steering"].as_array().into_iter().flatten();
+                let said = |one: &Value| {
+                    text(&["rule", "routing_rule", "route"].map(|part| one[part].clone()).into())
+                };
+                let found = steering
+                    .any(|one| one["what"] == *what && one["node"] == *node && mentions(&said(one), phrase));
+                (!found).then(|| format!("steering has no {what} on {node} with `{phrase}`"))
+            }
             Self::RuleInPlace => {
                 let [table, chain, index, claimed] =
                     ["table", "chain", "index", "text"].map(|part| at(&format!("/verdict/rule/{part}")));
@@ -209,7 +260,7 @@ impl Check {
     }
 }
 
-/// Whether one of the phrases that `|` parts stands in the text as whole words, or as a stem with `*`.
+/// Whether one of the phrases separated by `|` stands in the text as whole words, or as a stem with `*`.
 pub(super) fn mentions(text: &str, phrases: &str) -> bool {
     let text = text.split_whitespace().collect::<Vec<_>>().join(" ").to_lowercase();
     phrases.to_lowercase().split('|').any(|phrase| {

@@ -3,16 +3,20 @@
 //! Steps run in order, and the traces start before the first flow. Any text may hold a placeholder such as
 //! `<web>` or `<node-a.tunnel>`, so that one scenario serves for other addresses, protocols and wirings.
 
+mod fix;
 mod flow;
 mod judge;
-mod mend;
 mod needs;
+mod network;
 mod placeholder;
 mod plan;
+mod remedy;
 mod stage;
 mod suite;
 mod trial;
 
+use std::io;
+use std::net::TcpStream;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -23,10 +27,12 @@ use self::needs::Need;
 pub use self::plan::{A, B, C, CLIENT, Plan, STRANGER, WEB};
 pub use self::stage::Stage;
 pub use self::suite::Suite;
-pub use self::trial::{Finding, Trial};
-use crate::{Backend, Calico, Cluster, Family, Protocol, Proxy, Serve, Wiring, policy};
+pub use self::trial::{Trial, TrialResult};
+pub use crate::released::Finding;
+use crate::{Backend, Calico, Cluster, Family, Protocol, Proxy, Serve, Server, Wiring, policy};
 
 type Act = Arc<dyn Fn(&mut Stage) -> Result<()> + Send + Sync>;
+type ReportCheck = fn(&Value, &Stage) -> Result<()>;
 
 #[derive(Clone)]
 enum Step {
@@ -56,13 +62,17 @@ pub struct Scenario {
     steps: Vec<Step>,
     needs: Vec<Need>,
     machine_wide: bool,
+    has_wire: bool,
     /// Without these, the ports of the flows.
     selectors: Option<Vec<String>>,
     unrecorded: Vec<&'static str>,
     printed: Vec<String>,
+    report_checks: Vec<ReportCheck>,
     needs_objects: bool,
-    mendable: bool,
-    strangers: Vec<Flow>,
+    tries_fix: bool,
+    still_blocked: Vec<Flow>,
+    remedy: Option<Act>,
+    failing_checks: Option<&'static [&'static str]>,
 }
 
 impl Scenario {
@@ -77,12 +87,16 @@ impl Scenario {
             steps: Vec::new(),
             needs: Vec::new(),
             machine_wide: false,
+            has_wire: true,
             selectors: None,
             unrecorded: Vec::new(),
             printed: Vec::new(),
+            report_checks: Vec::new(),
             needs_objects: false,
-            mendable: true,
-            strangers: Vec::new(),
+            tries_fix: true,
+            still_blocked: Vec::new(),
+            remedy: None,
+            failing_checks: None,
         }
     }
 
@@ -188,6 +202,11 @@ impl Scenario {
         self.with(|it| it.plan.policies.push(policy::new(name, spec)))
     }
 
+    /// Adds one of Calico's objects, or a policy of an admin kind.
+    pub fn object(self, object: Value) -> Self {
+        self.with(|it| it.plan.policies.push(object))
+    }
+
     /// It is skipped where `probe`, a script as for [`run`](Self::run), fails in an empty namespace.
     pub fn needs(self, what: &str, probe: &str) -> Self {
         self.with(|it| it.needs.push(Need::probe(what, probe)))
@@ -213,6 +232,29 @@ impl Scenario {
 
     pub fn serve(self, place: &'static str, serve: Serve, port: u16) -> Self {
         self.step(move |stage| stage.serve(place, serve, port))
+    }
+
+    /// A TCP server that gives each connection to `handle`, on this port or else on the scenario's.
+    pub fn serve_streams(
+        self,
+        place: &'static str,
+        port: Option<u16>,
+        handle: fn(TcpStream) -> io::Result<()>,
+    ) -> Self {
+        self.step(move |stage| {
+            let address = stage.lab.any_address(port.unwrap_or(stage.plan.port));
+            stage.hold(Server::for_streams(stage.lab.at(place)?, address, handle)?);
+            Ok(())
+        })
+    }
+
+    /// A UDP server on the scenario's port, which sends back what `answer` returns.
+    pub fn serve_datagrams(self, place: &'static str, answer: fn(&[u8]) -> Option<Vec<u8>>) -> Self {
+        self.step(move |stage| {
+            let address = stage.lab.any_address(stage.plan.port);
+            stage.hold(Server::for_datagrams(stage.lab.at(place)?, address, answer)?);
+            Ok(())
+        })
     }
 
     /// Traffic that must be answered, and that podpath is not asked about. It goes before the traces start.
@@ -252,19 +294,34 @@ impl Scenario {
         self.with(|it| it.printed.push(phrase.into()))
     }
 
+    /// The JSON report as a whole passes this check.
+    pub fn reports(self, check: fn(&Value, &Stage) -> Result<()>) -> Self {
+        self.with(|it| it.report_checks.push(check))
+    }
+
     /// The verdicts cannot be had from the recordings alone.
     pub fn needs_objects(self) -> Self {
         Self { needs_objects: true, ..self }
     }
 
-    /// The fix is not tried: the fault has gone by then, or no command on a node can mend the lab's version of it.
-    pub fn unmendable(self) -> Self {
-        Self { mendable: false, ..self }
+    /// The fix is not tried: the fault has gone by then, or no command on a node can fix the lab's version of it.
+    pub fn skip_fix(self) -> Self {
+        Self { tries_fix: false, ..self }
+    }
+
+    /// The fix is advice. Its commands are run, then `act` does what it says, and the failed flows must get through.
+    pub(crate) fn remedy(self, act: impl Fn(&mut Stage) -> Result<()> + Send + Sync + 'static) -> Self {
+        Self { remedy: Some(Arc::new(act)), ..self }.skip_fix()
+    }
+
+    /// On the scenario's recordings and objects, exactly these checks of `podpath doctor` fail.
+    pub(crate) fn doctor_fails(self, checks: &'static [&'static str]) -> Self {
+        Self { failing_checks: Some(checks), ..self }
     }
 
     /// A flow that must still fail after the fix.
     pub fn still_drops(self, flow: Flow) -> Self {
-        self.with(|it| it.strangers.push(flow))
+        self.with(|it| it.still_blocked.push(flow))
     }
 
     fn flows(&self) -> impl Iterator<Item = &Flow> {

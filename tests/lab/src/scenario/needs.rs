@@ -33,7 +33,7 @@ impl Need {
     fn link(kind: &str) -> Self {
         let probe = match kind {
             "vxlan" => "ip link add probe type vxlan id 1 dstport 4789 && bridge -V".into(),
-            // With no addresses it would be a twin of `tunl0`.
+            // With no addresses it would be a duplicate of `tunl0`.
             "ipip" => "ip link add probe type ipip remote 192.0.2.1".into(),
             "vlan" => {
                 "ip link add p type veth peer name q && ip link add link p name probe type vlan id 1".into()
@@ -59,7 +59,9 @@ impl Need {
         if cluster.backend == Backend::Nftables || cluster.proxy == Proxy::Nftables {
             needs.push(Self::probe("nftables in the kernel", "nft add table inet probe"));
         }
-        if cluster.backend != Backend::Nftables && cluster.wiring.cni != Cni::Flannel {
+        if cluster.has_kube_router()
+            || (cluster.backend != Backend::Nftables && cluster.wiring.cni != Cni::Flannel)
+        {
             needs.push(Self::probe("IP sets in the kernel", "ipset create probe hash:net"));
         }
         needs
@@ -67,7 +69,7 @@ impl Need {
 }
 
 impl Scenario {
-    /// Whether it needs more than any kernel under Kubernetes has, so that a sound machine may skip it.
+    /// Whether it needs more than any kernel under Kubernetes has, so that a healthy machine may skip it.
     pub fn is_optional(&self) -> bool {
         let rare_link = self.plan.empty.wiring.links.iter().any(|kind| !COMMON.contains(kind));
         self.machine_wide || rare_link || !self.needs.is_empty()
@@ -88,7 +90,7 @@ impl Machine {
     pub fn can_run(&self, scenario: &Scenario, cluster: &Cluster, tools: &Tools) -> Result<(), Missing> {
         if !disposable() {
             if scenario.machine_wide {
-                return Err(Missing("a disposable VM, for it changes the whole machine".into()));
+                return Err(Missing("a disposable VM, because it changes the whole machine".into()));
             }
             let loaded = |module| Path::new("/sys/module").join(module).exists();
             let mut wanted = INTRUSIVE.iter().filter(|(kind, _)| cluster.wiring.links.contains(kind));

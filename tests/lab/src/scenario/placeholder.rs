@@ -76,7 +76,7 @@ impl Placeholders<'_> {
             "gateway" => node.gateway(family).to_string(),
             "nic" => node.nic.clone(),
             "port" => wiring::fabric_port(cluster, node),
-            _ => bail!("<{place}.{part}> is no placeholder"),
+            _ => bail!("<{place}.{part}> is not a placeholder"),
         })
     }
 }

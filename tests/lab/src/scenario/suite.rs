@@ -8,7 +8,7 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 
 use super::needs::Machine;
-use super::{Scenario, Stage, Trial};
+use super::{Scenario, Stage, Trial, network};
 use crate::{Lab, Netns, Podpath, Tools};
 
 pub struct Suite {
@@ -76,7 +76,7 @@ impl Suite {
                     }
                 }
             }
-            Err(error) => trial.kernel = trial.finding(Err(error.context("cannot build the lab"))),
+            Err(error) => trial.kernel = trial.result_of(Err(error.context("cannot build the lab"))),
         }
         trial.took = started.elapsed();
         trial
@@ -86,7 +86,11 @@ impl Suite {
         let plan = &scenario.plan;
         let cluster = plan.cluster(plan.backend.unwrap_or_else(|| self.machine.backend(&self.tools)))?;
         self.machine.can_run(scenario, &cluster, &self.tools)?;
-        Ok(Stage::new(Lab::with_tools(cluster, &self.tools)?, plan.clone()))
+        let stage = Stage::new(Lab::with_tools(cluster, &self.tools)?, plan.clone());
+        if scenario.has_wire {
+            network::add_usual_wire(scenario, &stage)?;
+        }
+        Ok(stage)
     }
 
     fn keep(&self, scenario: &Scenario, stage: &Stage) -> Result<PathBuf> {

@@ -1,4 +1,4 @@
-//! One run of one scenario. The kernel's behaviour and podpath's account of it are judged apart.
+//! One run of one scenario. The kernel's behaviour and podpath's explanation of it are judged apart.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -6,21 +6,22 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+use super::fix::{self, Inputs};
 use super::judge::{self, Depth, Sent};
-use super::mend::{Evidence, mend};
-use super::{Flow, Scenario, Stage, Step, WEB};
+use super::stage::TraceFailed;
+use super::{Flow, Scenario, Stage, Step, WEB, remedy};
 use crate::lab::in_parallel;
 use crate::{Missing, Podpath, Seen};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum Finding {
+pub enum TrialResult {
     #[default]
     NotReached,
     Right,
     Wrong(Vec<String>),
 }
 
-impl Finding {
+impl TrialResult {
     fn of(problems: Vec<String>) -> Self {
         if problems.is_empty() { Self::Right } else { Self::Wrong(problems) }
     }
@@ -35,9 +36,9 @@ pub struct Trial {
     pub name: String,
     pub group: &'static str,
     /// Whether the lab could be built, and its clients saw what they should.
-    pub kernel: Finding,
-    /// Whether podpath explained that rightly, and its fix worked.
-    pub podpath: Finding,
+    pub kernel: TrialResult,
+    /// Whether podpath explained that correctly, and its fix worked.
+    pub podpath: TrialResult,
     /// What the machine lacks.
     pub skipped: Option<String>,
     pub took: Duration,
@@ -51,30 +52,34 @@ impl Trial {
     }
 
     pub fn passed(&self) -> bool {
-        self.kernel == Finding::Right && self.podpath == Finding::Right
+        self.kernel == TrialResult::Right && self.podpath == TrialResult::Right
     }
 
     /// An error is a failure, unless it is of something that the machine lacks.
-    pub(super) fn finding(&mut self, result: Result<Vec<String>>) -> Finding {
+    pub(super) fn result_of(&mut self, result: Result<Vec<String>>) -> TrialResult {
         match result {
-            Ok(problems) => Finding::of(problems),
+            Ok(problems) => TrialResult::of(problems),
             Err(error) => match error.downcast_ref::<Missing>() {
                 Some(missing) => {
                     self.skipped = Some(missing.to_string());
-                    Finding::NotReached
+                    TrialResult::NotReached
                 }
-                None => Finding::Wrong(vec![format!("{error:#}")]),
+                None => TrialResult::Wrong(vec![format!("{error:#}")]),
             },
         }
     }
 
     pub(super) fn play(&mut self, scenario: &Scenario, stage: &mut Stage, podpath: &Podpath) {
-        let mut play = Play { scenario, stage, podpath, sent: Vec::new(), untraced: None };
+        let mut play = Run { scenario, stage, podpath, sent: Vec::new(), untraced: None };
         let traffic = play.steps();
-        self.kernel = self.finding(traffic);
-        if self.kernel == Finding::Right {
-            let account = play.account();
-            self.podpath = self.finding(account);
+        if traffic.as_ref().is_err_and(|error| error.is::<TraceFailed>()) {
+            self.podpath = self.result_of(traffic);
+        } else {
+            self.kernel = self.result_of(traffic);
+        }
+        if self.kernel == TrialResult::Right {
+            let explanation = play.check_podpath();
+            self.podpath = self.result_of(explanation);
         } else if let Some(recording) = play.stage.recording.take() {
             // They show what the kernel did instead.
             recording.stop().ok();
@@ -82,7 +87,7 @@ impl Trial {
     }
 }
 
-struct Play<'a, 'b> {
+struct Run<'a, 'b> {
     scenario: &'a Scenario,
     stage: &'b mut Stage,
     podpath: &'a Podpath,
@@ -91,7 +96,7 @@ struct Play<'a, 'b> {
     untraced: Option<anyhow::Error>,
 }
 
-impl<'a> Play<'a, '_> {
+impl<'a> Run<'a, '_> {
     fn steps(&mut self) -> Result<Vec<String>> {
         if let Some(serve) = self.stage.plan.web {
             self.stage.serve(WEB, serve, self.stage.plan.port)?;
@@ -99,7 +104,11 @@ impl<'a> Play<'a, '_> {
         let mut problems = Vec::new();
         for step in &self.scenario.steps {
             match step {
-                Step::Act(act) => act(self.stage)?,
+                Step::Act(act) => match act(self.stage) {
+                    // podpath cannot report a fault that did not happen.
+                    Err(error) if error.is::<TraceFailed>() && !problems.is_empty() => break,
+                    result => result?,
+                },
                 Step::StartTraces => self.untraced = self.start_traces().err(),
                 Step::Flows(flows) => problems.extend(self.send(flows)?),
             }
@@ -127,14 +136,18 @@ impl<'a> Play<'a, '_> {
     fn send(&mut self, flows: &'a [Flow]) -> Result<Vec<String>> {
         let (stage, mut problems) = (&*self.stage, Vec::new());
         let attempts: Vec<_> = in_parallel(flows, |flow| flow.attempts(stage, flow.seen))?;
+        if flows.iter().any(|flow| flow.seen == Seen::Sent) {
+            // These clients did not wait for their packets to arrive.
+            stage.lab.drain_wire()?;
+        }
         for (flow, attempts) in flows.iter().zip(attempts) {
             let any = |seen| attempts.iter().any(|attempt| attempt.seen == seen);
             if flow.sometimes && !(any(Seen::Answered) && any(flow.seen)) {
-                problems.push(format!("the clients on {} all fared alike", flow.from));
+                problems.push(format!("the clients on {} all saw the same result", flow.from));
             }
             for attempt in attempts {
                 if attempt.seen != flow.seen && !(flow.sometimes && attempt.seen == Seen::Answered) {
-                    problems.push(flow.surprise(&attempt, flow.seen));
+                    problems.push(flow.unexpected(&attempt, flow.seen));
                 }
                 self.sent.push(Sent::new(flow, attempt, stage)?);
             }
@@ -142,7 +155,7 @@ impl<'a> Play<'a, '_> {
         Ok(problems)
     }
 
-    fn account(&mut self) -> Result<Vec<String>> {
+    fn check_podpath(&mut self) -> Result<Vec<String>> {
         let Some(recording) = self.stage.recording.take() else {
             return Err(self.untraced.take().unwrap_or_else(|| anyhow::anyhow!("the scenario has no flow")));
         };
@@ -158,6 +171,10 @@ impl<'a> Play<'a, '_> {
         std::fs::write(folder.join("report.json"), &json.stdout)?;
         std::fs::write(folder.join("report.txt"), &text.stdout)?;
         let mut problems = judge::report(&json, sent, Depth::Whole, stage)?;
+        let report = json.json()?;
+        let failed_checks =
+            self.scenario.report_checks.iter().filter_map(|check| check(&report, stage).err());
+        problems.extend(failed_checks.map(|error| format!("{error:#}")));
         for phrase in &self.scenario.printed {
             let phrase = stage.fill(phrase)?;
             if !judge::mentions(&text.stdout, &phrase) {
@@ -172,13 +189,19 @@ impl<'a> Play<'a, '_> {
 
         if problems.is_empty() && !self.scenario.needs_objects {
             let reversed: Vec<_> = files.iter().rev().cloned().collect();
-            let bare = podpath.report(&reversed, None, &["-o", "json"])?.with_verdicts()?;
-            let wrong = judge::report(&bare, sent, Depth::Gist, stage)?;
+            let without_objects = podpath.report(&reversed, None, &["-o", "json"])?.with_verdicts()?;
+            let wrong = judge::report(&without_objects, sent, Depth::Essentials, stage)?;
             problems.extend(wrong.iter().map(|it| format!("without objects, and the files reversed: {it}")));
         }
-        if problems.is_empty() && self.scenario.mendable {
-            let evidence = Evidence { podpath, files: &files, objects: &objects, report: &json.json()? };
-            mend(self.scenario, stage, sent, &evidence)?;
+        let inputs = Inputs { podpath, files: &files, objects: &objects, report: &report };
+        if let Some(checks) = self.scenario.failing_checks {
+            problems.extend(remedy::ask_doctor(checks, &inputs)?);
+        }
+        if let Some(act) = self.scenario.remedy.as_ref().filter(|_| problems.is_empty()) {
+            remedy::follow(act, stage, sent, &report)?;
+        }
+        if problems.is_empty() && self.scenario.tries_fix {
+            fix::apply_and_retry(self.scenario, stage, sent, &inputs)?;
         }
         Ok(problems)
     }

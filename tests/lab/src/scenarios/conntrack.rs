@@ -1,4 +1,4 @@
-//! Connection tracking that has lost step with the connection or with the cluster.
+//! Connection tracking that is out of sync with the connection or with the cluster.
 
 use std::io::Read;
 use std::net::{IpAddr, SocketAddr};
@@ -9,9 +9,9 @@ use pnet::ipv4::Ipv4Packet;
 use pnet::tcp::{self, MutableTcpPacket, TcpFlags, TcpPacket};
 use socket2::{Domain, Protocol, Socket, Type};
 
-use crate::pace::silence;
 use crate::scenario::{A, B, CLIENT, Flow, Scenario, Stage, Variant, WEB, from};
-use crate::{Attempt, Client, Netns, Pod, Seen, Serve, Wiring, patience};
+use crate::timeouts::short_timeout;
+use crate::{Attempt, Client, Netns, Pod, Seen, Serve, Wiring, long_timeout};
 
 /// A resolver that keeps its source port, or not, while the Service's one backend is replaced.
 fn backend_replaced(name: &str, about: &str) -> Scenario {
@@ -36,7 +36,7 @@ fn query(source_port: u16) -> Flow {
 /// Between two exchanges the server sends a segment far beyond the window, as a late retransmission would be.
 fn with_stray_segment(stage: &Stage, client: &Client, netns: &Netns) -> Result<Attempt> {
     let raw = stage.lab.at(WEB)?.enter(|| Ok(Socket::new(Domain::IPV4, Type::RAW, Some(Protocol::TCP))?))?;
-    raw.set_read_timeout(Some(patience()))?;
+    raw.set_read_timeout(Some(long_timeout()))?;
     client.talk(netns, |connection| {
         connection.echo(100)?;
         let (IpAddr::V4(server), SocketAddr::V4(client)) = (stage.lab.ip(WEB)?, connection.answered().from)
@@ -64,7 +64,7 @@ fn with_stray_segment(stage: &Stage, client: &Client, netns: &Netns) -> Result<A
         stray.set_checksum(tcp::ipv4_checksum(&stray.to_immutable(), &server, client.ip()));
         raw.send_to(stray.packet(), &SocketAddr::from((*client.ip(), 0)).into())?;
         // On a slow machine the next request could overtake the reset that the client may answer this with.
-        raw.set_read_timeout(Some(silence()))?;
+        raw.set_read_timeout(Some(short_timeout()))?;
         while let Ok(length) = (&raw).read(&mut buffer) {
             let packet = Ipv4Packet::new(&buffer[..length]).context("a packet is too short")?;
             if TcpPacket::new(packet.payload()).is_some_and(|it| it.get_flags() & TcpFlags::RST != 0) {
@@ -123,12 +123,8 @@ fn bridged() -> Vec<Scenario> {
             .behind_service()
             .run(B, format!("sysctl net.bridge.bridge-nf-call-iptables={setting}"))
     };
-    let bypassed = calling("bridge-bypasses-nat", "the bridge does not show netfilter the reply", 0).flow(
-        from("beside")
-            .dropped("conntrack_invalid", B)
-            .on_reply()
-            .says("bridge-nf-call-iptables")
-            .mended_on(B),
+    let bypassed = calling("bridge-bypasses-nat", "the bridge does not pass the reply to netfilter", 0).flow(
+        from("beside").dropped("conntrack_invalid", B).on_reply().says("bridge-nf-call-iptables").fix_on(B),
     );
     let healthy = calling("bridge-calls-nat", "it does", 1).flow(from("beside").delivered(B));
     [bypassed.and(&[Variant::Udp]), vec![healthy]].concat()
@@ -136,18 +132,15 @@ fn bridged() -> Vec<Scenario> {
 
 pub(super) fn all() -> Vec<Scenario> {
     let stale = backend_replaced("stale-entry", "UDP from one source port still goes to a deleted pod")
-        .flow(query(5353).failed("conntrack_stale").on(A).fix_says("conntrack").mended_on(A));
+        .flow(query(5353).failed("conntrack_stale").on(A).fix_says("conntrack").fix_on(A));
     let entries = vec![
         stale.also("ipv6").over_ipv6(),
         stale.core(),
         backend_replaced("fresh-entry", "a new source port reaches the new pod")
             .flow(query(5354).delivered(B)),
-        forgotten(
-            "entry-flushed",
-            "a node forgets a connection, and takes its packets for INVALID",
-            0,
-            |flow| flow.dropped("conntrack_invalid", B).seeing(Seen::Silence),
-        ),
+        forgotten("entry-flushed", "a node forgets a connection, and marks its packets INVALID", 0, |flow| {
+            flow.dropped("conntrack_invalid", B).seeing(Seen::Silence)
+        }),
         forgotten("entry-picked-up", "it forgets the connection, and picks it up again", 1, |flow| {
             flow.delivered(B)
         }),

@@ -3,8 +3,10 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
+use serde_json::json;
+
 use crate::scenario::Variant::{Ipv6, Service, Udp};
-use crate::scenario::{A, B, CLIENT, Flow, Scenario, WEB, from};
+use crate::scenario::{A, B, CLIENT, Flow, STRANGER, Scenario, WEB, from};
 use crate::{Backend, Pod, Seen, Serve};
 
 const TO_WEB: &str = "-p <proto> --dport <port>";
@@ -14,6 +16,13 @@ fn by_first_rule(flow: Flow, node: &str, table: &str, chain: &str) -> Flow {
     flow.dropped("firewall", node).rule("<backend>", table, chain).index(1).rule_says("DROP")
 }
 
+/// The rule drops another pod's packets too, and must still do so after the fix.
+fn with_stranger(scenario: Scenario, stranger: Flow) -> Scenario {
+    scenario
+        .edit(|cluster| cluster.pod(Pod::new("other/stranger", A)))
+        .still_drops(stranger.seeing(Seen::Timeout))
+}
+
 fn to_kubelet(name: &str, about: &str) -> Scenario {
     Scenario::new(name, about).serve(B, Serve::Tcp, 10250)
 }
@@ -21,25 +30,36 @@ fn to_kubelet(name: &str, about: &str) -> Scenario {
 pub(super) fn forward_dropped() -> Scenario {
     Scenario::new("forward-dropped", "a rule ahead of the CNI's drops what the node forwards")
         .run(B, format!("<iptables> -I FORWARD {TO_WEB} -j DROP"))
-        .flow(by_first_rule(from(CLIENT), B, "filter", "FORWARD").rule_in_place().mended_on(B))
+        .flow(by_first_rule(from(CLIENT), B, "filter", "FORWARD").rule_in_place().fix_on(B).fix_tested())
 }
 
 pub(super) fn reply_dropped() -> Scenario {
     Scenario::new("reply-dropped", "the request arrives, and a rule on the client's node drops the reply")
         .run(A, "<iptables> -I FORWARD -s <web> -j DROP")
-        .flow(by_first_rule(from(CLIENT), A, "filter", "FORWARD").on_reply().rule_in_place().mended_on(A))
+        .flow(
+            by_first_rule(from(CLIENT), A, "filter", "FORWARD")
+                .on_reply()
+                .rule_in_place()
+                .fix_on(A)
+                .fix_tested(),
+        )
 }
 
 pub(super) fn rule_in_pod() -> Scenario {
     Scenario::new("rule-in-pod", "a sidecar's rule inside the server's pod")
         .run(WEB, format!("<iptables> -A INPUT {TO_WEB} -j DROP"))
-        .flow(by_first_rule(from(CLIENT), B, "filter", "INPUT").says("pod"))
+        .flow(by_first_rule(from(CLIENT), B, "filter", "INPUT").says("pod").fix_tested())
 }
 
 pub(super) fn tunnel_packet_dropped() -> Scenario {
-    Scenario::new("tunnel-packet-dropped", "the server's node drops the packet around the flow's")
+    Scenario::new("tunnel-packet-dropped", "the server's node drops the outer tunnel packet")
         .run(B, "<iptables> -I INPUT -p udp --dport <tunnel.port> -j DROP")
-        .flow(by_first_rule(from(CLIENT), B, "filter", "INPUT").summary_says("<tunnel.port>").mended_on(B))
+        .flow(
+            by_first_rule(from(CLIENT), B, "filter", "INPUT")
+                .summary_says("<tunnel.port>")
+                .fix_on(B)
+                .fix_tested(),
+        )
 }
 
 fn hooks() -> Vec<Scenario> {
@@ -65,10 +85,10 @@ fn hooks() -> Vec<Scenario> {
         Scenario::new("output-dropped", "a host client's packet never reaches a device")
             .behind_service()
             .run(A, format!("<iptables> -I OUTPUT {TO_WEB} -j DROP"))
-            .flow(by_first_rule(from(A), A, "filter", "OUTPUT").mended_on(A)),
+            .flow(by_first_rule(from(A), A, "filter", "OUTPUT").fix_on(A)),
         to_kubelet("output-reply-dropped", "the server's node drops its own reply")
             .run(B, "<iptables> -I OUTPUT -p tcp --sport 10250 -j DROP")
-            .flow(by_first_rule(from(A).to(B, 10250), B, "filter", "OUTPUT").on_reply().mended_on(B)),
+            .flow(by_first_rule(from(A).to(B, 10250), B, "filter", "OUTPUT").on_reply().fix_on(B)),
         Scenario::new("raw-dropped", "a rule ahead of conntrack")
             .run(B, format!("<iptables> -t raw -I PREROUTING {TO_WEB} -j DROP"))
             .flow(by_first_rule(from(CLIENT), B, "raw", "PREROUTING")),
@@ -79,11 +99,9 @@ fn hooks() -> Vec<Scenario> {
         .run(A, format!("<iptables> -t mangle -I FORWARD {TO_WEB} -j MARK --or-mark 0x20"))
         .run(A, "<iptables> -t mangle -I POSTROUTING -o <tunnel> -m mark --mark 0x20/0x20 -j DROP")
         .flow(by_first_rule(from(CLIENT), A, "mangle", "POSTROUTING")),
-        Scenario::new("tunnel-packet-not-let-out", "the client's node drops the packet around the flow's")
+        Scenario::new("tunnel-packet-not-let-out", "the client's node drops the outer tunnel packet")
             .run(A, "<iptables> -I OUTPUT -p udp --dport <tunnel.port> -j DROP")
-            .flow(
-                by_first_rule(from(CLIENT), A, "filter", "OUTPUT").summary_says("<tunnel.port>").mended_on(A),
-            ),
+            .flow(by_first_rule(from(CLIENT), A, "filter", "OUTPUT").summary_says("<tunnel.port>").fix_on(A)),
     ]
 }
 
@@ -124,7 +142,7 @@ fn backends() -> Vec<Scenario> {
         )
         .core(),
         native.also("ipv6").over_ipv6(),
-        native,
+        with_stranger(native, from(STRANGER)),
         Scenario::new("rejected-in-client-pod", "the pod has no conntrack, and refuses its own datagram")
             .over_udp()
             .over_ipv6()
@@ -172,7 +190,7 @@ fn hard_to_name() -> Vec<Scenario> {
                     .policies(&[])
                     .says("<new.veth>"),
             ),
-        Scenario::new("peer-not-allowed", "Calico does not take the client's node for one of its own")
+        Scenario::new("peer-not-allowed", "Calico does not list the client's node as a peer")
             .run(B, "ipset del cali40all-vxlan-net <node-a>")
             .flow(
                 from(CLIENT)
@@ -189,30 +207,68 @@ fn hard_to_name() -> Vec<Scenario> {
             .run(B, by_chance("1"))
             .run(B, by_chance("0"))
             .flow(by_first_rule(from(CLIENT), B, "filter", "FORWARD").index(2)),
+        Scenario::new("quota-used-up", "a rule's text changes as its quota is used")
+            .run(B, "nft 'table inet billing { chain forward { type filter hook forward priority -5; tcp dport <port> quota over 1 bytes drop; }; }'")
+            .flow(from(CLIENT).dropped("firewall", B).rule("nftables", "billing", "forward").index(1)),
         Scenario::new("short-lived-rule", "the rule comes and goes within the trace")
             .start_traces()
             .run(B, format!("<iptables> -I FORWARD {TO_WEB} -m comment --comment nightly -j DROP"))
             .flow(by_first_rule(from(CLIENT), B, "filter", "FORWARD").rule_says("nightly"))
-            .step(|stage| stage.wait_for_live_verdict("dropped on node-b"))
+            .step(|stage| stage.wait_for_live_verdict("dropped"))
             .step(|stage| stage.wait_until_recorded("nightly"))
             .run(B, "<iptables> -D FORWARD 1")
             .flow(from(CLIENT).delivered(B))
-            .unmendable(),
+            .skip_fix(),
         Scenario::new("dropped-midway", "the handshake passes, and a rule drops the data")
             .run(B, "<iptables> -I FORWARD -p tcp --dport <port> --tcp-flags PSH PSH -j DROP")
             .flow(by_first_rule(from(CLIENT), B, "filter", "FORWARD").seeing(Seen::Silence)),
     ]
 }
 
+/// One fault behind another. The fixes of both, together, must cure the flow.
+fn obstacles() -> Vec<Scenario> {
+    let drop_request = format!("<iptables> -I FORWARD {TO_WEB} -j DROP");
+    let both_nodes = Scenario::new(
+        "dropped-on-both-nodes",
+        "the server's node drops the request, and the client's would drop the reply",
+    )
+    .behind_service()
+    .run(B, &drop_request)
+    .run(A, "<iptables> -I FORWARD -s <web> -j DROP")
+    .flow(
+        from(CLIENT)
+            .dropped("firewall", B)
+            .fix_on(B)
+            .then_blocked("firewall", A)
+            .has("/verdict/next_obstacles/0/direction", "reply"),
+    )
+    .prints("not enough");
+    vec![
+        with_stranger(both_nodes, from(STRANGER)),
+        Scenario::new("dropped-twice-on-one-node", "forwarding is off, and behind that a rule waits")
+            .run(B, &drop_request)
+            .run(B, "sysctl <forwarding>=0")
+            .flow(from(CLIENT).dropped("forwarding_disabled", B).fix_on(B).fix_says("FORWARD").fix_tested()),
+        Scenario::new(
+            "policy-before-firewall",
+            "a NetworkPolicy denies the request, and a rule would drop the reply",
+        )
+        .policy("shop/deny", json!({"podSelector": {"matchLabels": {"app": "web"}}}))
+        .run(A, "<iptables> -t mangle -I FORWARD -s <web> -j DROP")
+        .flow(from(CLIENT).dropped("network_policy", B).then_blocked("firewall", A)),
+    ]
+}
+
 pub(super) fn all() -> Vec<Scenario> {
     [
-        forward_dropped().and(&[Udp, Service]),
+        with_stranger(forward_dropped(), from(STRANGER)).and(&[Udp, Service]),
         reply_dropped().core().and(&[Udp, Ipv6, Service]),
-        rule_in_pod().and(&[]),
+        with_stranger(rule_in_pod(), from(STRANGER)).and(&[]),
         tunnel_packet_dropped().and(&[Ipv6]),
         hooks(),
         backends(),
         hard_to_name(),
+        obstacles(),
     ]
     .concat()
 }

@@ -1,5 +1,6 @@
 //! The five incidents for which podpath was written.
 
+use super::terms::{NO_ANSWER, TUNNEL_ADDRESS};
 use crate::scenario::{A, B, Plan, STRANGER, Scenario, from};
 use crate::{Cluster, Pod, Protocol, Role, Seen, Serve, Server, Service, policy};
 
@@ -33,7 +34,7 @@ fn metrics_server(name: &str, about: &str, target: &'static str, port: u16) -> S
             .rule_says("Drop if no policies passed packet")
             .rule_in_place()
             .says(&format!("<{server}.tunnel>"))
-            .says("tunnel address")
+            .says(TUNNEL_ADDRESS)
             .says("CIS")
     };
     on_rke2(name, about)
@@ -52,9 +53,9 @@ pub(super) fn all() -> Vec<Scenario> {
         from(place)
             .to(target, 6443)
             .talk(|_, client, netns| client.talk(netns, |it| Ok(it.echo(500).and_then(|()| it.echo(90))?)))
-            .delivered(B)
+            .unanswered(B)
             .seeing(Seen::Silence)
-            .says("silen*")
+            .says(NO_ANSWER)
     };
     vec![
         metrics_server("metrics-server", "under the CIS profile it answers only its own node", METRICS, PORT)
@@ -109,7 +110,7 @@ pub(super) fn all() -> Vec<Scenario> {
             .flow(from(A).lost("no_route", A).summary_says(A)),
         Scenario::new(
             "kubelet-cannot-register",
-            "its certificate is wrong, and its path to the API server sound",
+            "its certificate is wrong, and its path to the API server is healthy",
         )
         .cluster(|cluster, _| cluster.machine(A, Role::Outsider).node(B))
         .serve(B, Serve::Tcp, 6443)

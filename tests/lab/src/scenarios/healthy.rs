@@ -7,9 +7,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use socket2::TcpKeepalive;
 
+use super::terms::RETRANSMITTED;
 use crate::scenario::Variant::{Ipv6, Service, Udp};
 use crate::scenario::{A, B, C, CLIENT, Flow, Scenario, WEB, from};
-use crate::{Client, Connection, FABRIC, Pod, Seen, Serve, patience};
+use crate::{Client, Connection, FABRIC, Pod, Seen, Serve, long_timeout};
 
 /// Longer than podpath waits for an answer, and than the first keep-alive takes.
 const PAUSE: Duration = Duration::from_millis(1500);
@@ -67,6 +68,7 @@ fn paths() -> Vec<Scenario> {
             "nat-between-nodes",
             "a router masquerades, so the two nodes see no address pair in common",
         )
+        .without_wire()
         .serve(B, Serve::Tcp, 10250)
         .run(FABRIC, "<iptables> -t nat -A POSTROUTING -p tcp -j MASQUERADE --random")
         .flow(from(A).to(B, 10250).delivered(B).via(&[A, B])),
@@ -92,8 +94,10 @@ fn paths() -> Vec<Scenario> {
 fn edges_of_the_trace() -> Vec<Scenario> {
     let old = healthy("older-than-the-trace", "no handshake is recorded")
         .step(|stage| {
-            let connection =
-                Connection::new(from(CLIENT).dial(stage)?.connect(stage.lab.at(CLIENT)?)?, patience())?;
+            let connection = Connection::new(
+                from(CLIENT).build_client(stage)?.connect(stage.lab.at(CLIENT)?)?,
+                long_timeout(),
+            )?;
             connection.echo(100)?;
             stage.hold(connection);
             Ok(())
@@ -106,7 +110,7 @@ fn edges_of_the_trace() -> Vec<Scenario> {
                 .delivered(B),
         );
     let left_open = from(CLIENT).talk(|_, client, netns| {
-        let connection = Connection::new(client.connect(netns)?, patience())?;
+        let connection = Connection::new(client.connect(netns)?, long_timeout())?;
         let attempt = connection.talk(|it| Ok(it.echo(100)?))?;
         // The stream goes on until the lab is taken down.
         std::thread::spawn(move || {
@@ -124,8 +128,8 @@ fn edges_of_the_trace() -> Vec<Scenario> {
 fn one_packet_lost(name: &str, about: &str, towards: &str, nth: u32) -> Scenario {
     let once = format!("-m statistic --mode nth --every 1000000 --packet {nth}");
     healthy(name, about)
-        .run(FABRIC, format!("<iptables> -A FORWARD -d <{towards}> -p udp {once} -j DROP"))
-        .flow(from(CLIENT).delivered(B).says("retransmi*|again|resent"))
+        .run(FABRIC, format!("<iptables> -A FORWARD -o <{towards}.port> -p udp {once} -j DROP"))
+        .flow(from(CLIENT).delivered(B).says(RETRANSMITTED))
 }
 
 /// Every kind of conversation at once, round after round.

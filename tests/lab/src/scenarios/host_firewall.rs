@@ -25,20 +25,21 @@ pub(super) fn all() -> Vec<Scenario> {
             .seeing(Seen::Unreachable)
             .rule("nftables", "firewalld", chain)
             .rule_says("reject")
-            .fix_says("firewall-cmd")
-            .mended_on(B)
+            .fix_on(B)
+            .fix_tested()
     };
     let by_policy = |flow: crate::scenario::Flow, chain| {
         flow.dropped("firewall", B)
             .rule("<backend>", "filter", chain)
             .lacks("/verdict/rule/index")
             .fix_says("ufw")
-            .mended_on(B)
+            .fix_on(B)
+            .fix_tested()
     };
     let zone =
         with_firewalld("firewalld-zone", "\"no route to host\" from the kubelet's node", &["4789/udp"])
             .third_node()
-            .flow(rejected(from(A).to(B, 10250), "filter_IN_public"))
+            .flow(rejected(from(A).to(B, 10250), "filter_IN_public").fix_says("firewall-cmd"))
             .still_drops(from(C).to(B, 10250).seeing(Seen::Unreachable));
     vec![
         zone.also("beside-legacy").backend(Backend::Legacy).core(),
@@ -47,11 +48,12 @@ pub(super) fn all() -> Vec<Scenario> {
         with_firewalld("firewalld-forward", "Calico accepts, and a later table rejects", &["4789/udp"])
             .edit(|cluster| cluster.pod(Pod::new("other/stranger", A)))
             .flow(rejected(from(CLIENT), "filter_FWD_public"))
-            .still_drops(from(STRANGER).seeing(Seen::Unreachable)),
+            .still_drops(from(STRANGER).seeing(Seen::Unreachable))
+            .still_drops(from(CLIENT).to("<node-b.tunnel>", 10250).seeing(Seen::Unreachable)),
         with_firewalld("firewalld-tunnel", "the tunnel's port is closed, and the client is not told", &[])
             .run(B, "nft add rule inet firewalld filter_FWD_public_allow accept")
             .flow(rejected(from(CLIENT), "filter_IN_public").dropped("firewall", B).summary_says("4789")),
-        with_firewalld("firewalld-open", "the zone admits the port", &["10250/tcp"])
+        with_firewalld("firewalld-open", "the zone allows the port", &["10250/tcp"])
             .flow(from(A).to(B, 10250).delivered(B)),
         with_ufw("ufw-forward", "ufw's chains all return, and FORWARD's policy is DROP", &["8472/udp"])
             .edit(|cluster| cluster.pod(Pod::new("other/stranger", A)))

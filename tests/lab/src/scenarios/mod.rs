@@ -1,15 +1,25 @@
 //! The one list of scenarios, for CI, for old kernels and for `podpath verify` on a node.
 //! What each expects comes from the fault that it builds, never from what podpath happens to say.
 
+mod conflicts;
+mod connection;
 mod conntrack;
+mod dataplane;
+mod drops;
 mod firewall;
 pub mod founding;
 pub mod healthy;
 mod host_firewall;
+mod look_alikes;
+mod paths;
 mod policy;
+mod policy_kinds;
 mod random;
 mod routing;
 mod server;
+mod service_rules;
+mod steering;
+mod terms;
 mod tunnel;
 mod underlay;
 mod vm;
@@ -27,14 +37,23 @@ type List = fn() -> Vec<Scenario>;
 const GROUPS: &[(&str, List)] = &[
     ("founding", founding::all),
     ("policy", policy::all),
+    ("policy-kinds", policy_kinds::all),
+    ("dataplane", dataplane::all),
     ("firewall", firewall::all),
     ("host-firewall", host_firewall::all),
     ("routing", routing::all),
+    ("steering", steering::all),
     ("tunnel", tunnel::all),
+    ("conflicts", conflicts::all),
+    ("service-rules", service_rules::all),
     ("underlay", underlay::all),
+    ("paths", paths::all),
+    ("connection", connection::all),
     ("conntrack", conntrack::all),
     ("server", server::all),
+    ("drops", drops::all),
     ("healthy", healthy::all),
+    ("look-alikes", look_alikes::all),
     ("wirings", wirings::all),
     ("ipip", vm::ipip::all),
     ("wireguard", vm::wireguard::all),

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::terms::{STALE, TUNNEL_ADDRESS};
 use crate::scenario::Variant::{Ipv6, Service, Udp};
 use crate::scenario::{A, B, C, CLIENT, Flow, STRANGER, Scenario, WEB, from};
 use crate::{Backend, Calico, Family, Pod, Proxy, Seen, Serve, Wiring};
@@ -43,12 +44,12 @@ fn for_frontends(name: &str, about: &str) -> Scenario {
 
 pub(super) fn ingress_denied() -> Scenario {
     let flow = denied(from(CLIENT), B).rule("<backend>", "filter", "cali-tw-<web.veth>").rule_in_place();
-    for_frontends("ingress-denied", "the server's policy admits other pods").flow(flow.via(&[A, B]))
+    for_frontends("ingress-denied", "the server's policy allows other pods").flow(flow.via(&[A, B]))
 }
 
 pub(super) fn egress_denied() -> Scenario {
     let only_dns = egress(json!([{"ports": [{"protocol": "UDP", "port": 53}]}]));
-    guarded("egress-denied", "the client's policy lets only DNS out", only_dns)
+    guarded("egress-denied", "the client's policy allows egress only for DNS", only_dns)
         .flow(denied(from(CLIENT), A).rule("<backend>", "filter", "cali-fw-<client.veth>").rule_in_place())
 }
 
@@ -117,7 +118,7 @@ fn reports() -> Vec<Scenario> {
         .behind_service()
         .flow(denied(from(CLIENT), B).says("10250").says("443").says("Service|DNAT")),
         guarded("policy-lists-node-address", "a host client arrives from its tunnel address", node_address)
-            .flow(denied(from(A), B).says("<node-a.tunnel>").says("tunnel address"))
+            .flow(denied(from(A), B).says("<node-a.tunnel>").says(TUNNEL_ADDRESS))
             .still_drops(stranger()),
         guarded("policy-lists-only-ipv4", "dual stack, and only IPv6 fails", tunnel_address)
             .dual_stack()
@@ -146,7 +147,7 @@ fn semantics() -> Vec<Scenario> {
         guarded("policy-excepts-client", "an ipBlock leaves one address out", except)
             .flow(denied(from(CLIENT), B))
             .flow(from(STRANGER).delivered(B)),
-        guarded("policy-selects-namespaces", "an expression admits other namespaces only", elsewhere)
+        guarded("policy-selects-namespaces", "an expression allows other namespaces only", elsewhere)
             .flow(denied(from(CLIENT), B))
             .flow(from(STRANGER).delivered(B)),
         guarded("policy-port-range", "a named port and a range are open, and the next port is not", range)
@@ -171,26 +172,26 @@ fn semantics() -> Vec<Scenario> {
             stage.lab.cluster.policies.retain(|policy| policy["metadata"]["namespace"] != "shop");
             Ok(())
         })
-        .flow(denied(from(CLIENT), B).says("stale"))
-        .unmendable(),
+        .flow(denied(from(CLIENT), B).says(STALE))
+        .skip_fix(),
         guarded("short-lived-pod", "a pod comes and goes within the trace", closed)
             .start_traces()
             .step(|stage| stage.lab.add_pod(Pod::new("shop/job", B)).and_then(|()| stage.lab.sync()))
             .flow(denied(from(CLIENT).to("job", 8080), B).rule("<backend>", "filter", "cali-tw-<job.veth>"))
             .step(|stage| stage.wait_until_recorded("cali-tw-<job.veth>"))
             .step(|stage| stage.lab.remove_pod("job").and_then(|()| stage.lab.sync()))
-            .unmendable(),
+            .skip_fix(),
     ]
 }
 
 pub(super) fn all() -> Vec<Scenario> {
     let for_client = peers(json!({"podSelector": {"matchLabels": {"app": "client"}}}));
-    let admitted = guarded("ingress-admitted", "the server's policy admits the client", for_client);
+    let allowed = guarded("ingress-admitted", "the server's policy allows the client", for_client);
     [
         ingress_denied().and(&[Udp, Ipv6, Service]),
         vec![ingress_denied().also("hooks").trace("--port <port> --hooks")],
         egress_denied().and(&[Udp, Service]),
-        vec![admitted.flow(from(CLIENT).delivered(B))],
+        vec![allowed.flow(from(CLIENT).delivered(B))],
         reports(),
         semantics(),
         releases(),

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::terms::{GONE, OVERLAPS, UNENCAPSULATED};
 use crate::scenario::Variant::{Ipv6, Service, Udp};
 use crate::scenario::{A, B, C, CLIENT, Scenario, Stage, from};
 use crate::{Client, FABRIC, Pod, Role, Seen, Serve, Wiring};
@@ -33,7 +34,7 @@ fn quick_to_give_up(scenario: Scenario) -> Scenario {
 pub(super) fn forwarding_off() -> Scenario {
     Scenario::new("forwarding-off", "a network manager has reset the sysctl on the server's node")
         .run(B, "sysctl <forwarding>=0")
-        .flow(from(CLIENT).dropped("forwarding_disabled", B).fix_says("forward*").mended_on(B))
+        .flow(from(CLIENT).dropped("forwarding_disabled", B).fix_says("forward*").fix_on(B))
 }
 
 pub(super) fn blackhole() -> Scenario {
@@ -53,7 +54,7 @@ fn routes() -> Vec<Scenario> {
     let no_way_back =
         Scenario::new("no-route-back", "the server's node lacks the route to the client's block")
             .run(B, "ip route delete <node-a.block>")
-            .flow(from(CLIENT).lost("no_route", B).on_reply().mended_on(B));
+            .flow(from(CLIENT).lost("no_route", B).on_reply().fix_on(B));
     let beside = |name, about| {
         Scenario::new(name, about)
             .cluster(|cluster, _| {
@@ -62,12 +63,11 @@ fn routes() -> Vec<Scenario> {
             .serve(C, Serve::Tcp, 5432)
     };
     let mut overlap =
-        beside("pool-contains-nodes", "so a pod's packet to a host beside them is not masqueraded").flow(
-            from(CLIENT).to(C, 5432).failed("no_route").on_reply().says("overlap*|contains|inside|within"),
-        );
+        beside("pool-contains-nodes", "so a pod's packet to a host beside them is not masqueraded")
+            .flow(from(CLIENT).to(C, 5432).failed("no_route").on_reply().says(OVERLAPS));
     overlap.plan.empty.node_range = overlap.plan.empty.pod_range;
     let others = vec![
-        Scenario::new("unreachable-route", "a route tells the client no")
+        Scenario::new("unreachable-route", "an unreachable route rejects the packet")
             .run(A, "ip route add unreachable <web>")
             .flow(from(CLIENT).refused("no_route", A).seeing(Seen::Unreachable)),
         Scenario::new("no-route-at-all", "the client's node has no route to the block, and no default")
@@ -78,28 +78,28 @@ fn routes() -> Vec<Scenario> {
             .flow(from(CLIENT).dropped("no_route", A).says("100")),
         Scenario::new("pod-routed-away", "neither the pod's route nor its block's blackhole is left")
             .run(B, "ip route delete <web> && ip route delete <node-b.block>")
-            .flow(from(CLIENT).lost("no_route", B).says("default").mended_on(B)),
+            .flow(from(CLIENT).lost("no_route", B).says("default").fix_on(B)),
         Scenario::new("pod-gone-and-routed-away", "its node has no blackhole for the block, as under Canal")
             .run(B, "ip link delete <web.veth> && ip route delete <node-b.block>")
-            .flow(from(CLIENT).lost("no_route", B).says("gone")),
-        Scenario::new("no-route-after-dnat", "a node's own packet is routed anew once it has its backend's address")
+            .flow(from(CLIENT).lost("no_route", B).says(GONE)),
+        Scenario::new("no-route-after-dnat", "a node's own packet is routed again once it has its backend's address")
             .behind_service()
             .run(A, "ip route add blackhole <web>")
-            .flow(from(A).dropped("no_route", A).says("blackhole").mended_on(A)),
+            .flow(from(A).dropped("no_route", A).says("blackhole").fix_on(A)),
         Scenario::new("route-by-wrong-node", "with no tunnel, the block is routed to a node that is not recorded")
             .wiring(Wiring::DIRECT)
             .third_node()
             .unrecorded(C)
             .run(C, "sysctl <forwarding>=0")
             .run(A, "ip route replace <node-b.block> via <node-c>")
-            .flow(from(CLIENT).lost("no_route", A).says("<node-c>").mended_on(A)),
+            .flow(from(CLIENT).lost("no_route", A).says("<node-c>").fix_on(A)),
         Scenario::new("no-pod-routes-on-any-node", "with no tunnel, neither node has learned the other's block")
             .wiring(Wiring::DIRECT)
             .run(A, "ip route delete <node-b.block>")
             .run(B, "ip route delete <node-a.block>")
             .flow(from(CLIENT).lost("no_route", A)),
         overlap,
-        beside("pool-apart-from-nodes", "the packet is masqueraded, and the reply finds its way")
+        beside("pool-apart-from-nodes", "the packet is masqueraded, and the reply comes back")
             .flow(from(CLIENT).to(C, 5432).delivered(C).via(&[A, C])),
     ];
     [
@@ -121,7 +121,7 @@ fn reverse_path() -> Vec<Scenario> {
     };
     let to_second = || from(A).to(SECOND_ADDRESS, 10250);
     let stray =
-        Scenario::new("rp-filter-stray-route", "a stray route back: a looser check would not mend it")
+        Scenario::new("rp-filter-stray-route", "a stray return route: a looser check would not fix it")
             .run(B, "sysctl net.ipv4.conf.all.rp_filter=1 && ip route add <client> via <node-b.gateway>")
             .flow(
                 from(CLIENT)
@@ -129,17 +129,17 @@ fn reverse_path() -> Vec<Scenario> {
                     .says("<tunnel>")
                     .says("<node-b.nic>")
                     .fix_says("route")
-                    .mended_on(B),
+                    .fix_on(B),
             );
     let others = vec![
-        two_nics("rp-filter", "strict, and the way back is by the other NIC", 1)
+        two_nics("rp-filter", "strict, and the return route uses the other NIC", 1)
             .flow(
                 to_second()
                     .dropped("rp_filter", B)
                     .says("eth1")
                     .says("<node-b.nic>")
                     .says("default")
-                    .mended_on(B),
+                    .fix_on(B),
             )
             .core(),
         Scenario::new(
@@ -150,11 +150,7 @@ fn reverse_path() -> Vec<Scenario> {
         .run(B, "ip route replace <node-a.block> via <node-b.gateway>")
         .run(FABRIC, "ip route add <node-a.block> via <node-a>")
         .flow(
-            from(CLIENT)
-                .dropped("rp_filter", A)
-                .on_reply()
-                .says("outside the tunnel")
-                .lacks("/verdict/fix_node"),
+            from(CLIENT).dropped("rp_filter", A).on_reply().says(UNENCAPSULATED).lacks("/verdict/fix_node"),
         ),
         two_nics("rp-filter-loose", "the same path passes the loose check", 2).flow(to_second().delivered(B)),
     ];
@@ -170,7 +166,7 @@ fn ttl() -> Vec<Scenario> {
     let others = vec![
         Scenario::new("ttl-just-enough", "it arrives with a TTL of 1")
             .flow(from(CLIENT).client(|to| Client::tcp(to).ttl(3)).delivered(B)),
-        Scenario::new("routing-loop", "each node takes the pod to be on the other")
+        Scenario::new("routing-loop", "each node routes the pod's address to the other")
             .run(B, "ip route replace <web> via <node-a.tunnel> dev <tunnel> onlink")
             .flow(
                 from(CLIENT).client(|to| Client::udp(to).ttl(7)).refused("ttl", A).seeing(Seen::Unreachable),
@@ -185,7 +181,7 @@ fn neighbours() -> Vec<Scenario> {
     vec![
         Scenario::new("stale-neighbour", "the node has another MAC address for the pod than the pod has")
             .run(B, "ip neighbour replace <web> lladdr 02:00:00:00:09:09 dev <web.veth>")
-            .flow(from(CLIENT).dropped("neighbour", B).says("02:00:00:00:09:09").mended_on(B)),
+            .flow(from(CLIENT).dropped("neighbour", B).says("02:00:00:00:09:09").fix_on(B)),
         peer("peer-ignores-arp", "the next hop never answers")
             .run(B, "ip link set <node-b.nic> arp off")
             .flow(unresolved()),
@@ -204,14 +200,14 @@ pub(super) fn all() -> Vec<Scenario> {
         Scenario::new(name, about)
             .flow(from(CLIENT).delivered(B))
             .run(node, "sysctl <forwarding>=0")
-            .flow(from(CLIENT).dropped("forwarding_disabled", node).says("ip_forward").mended_on(node))
+            .flow(from(CLIENT).dropped("forwarding_disabled", node).says("ip_forward").fix_on(node))
     };
     let forwarding = vec![
         midway("forwarding-off-midway", "it is reset while the trace runs", B),
         midway("forwarding-off-at-client", "it is reset on the client's node", A),
         Scenario::new("forwarding-off-on-device", "it is off for the tunnel alone")
             .run(B, "sysctl net/ipv4/conf/<tunnel>/forwarding=0")
-            .flow(from(CLIENT).dropped("forwarding_disabled", B).says("<tunnel>").mended_on(B)),
+            .flow(from(CLIENT).dropped("forwarding_disabled", B).says("<tunnel>").fix_on(B)),
         Scenario::new("forwarding-not-needed", "it is off, and the flow is for the node itself")
             .serve(B, Serve::Tcp, 10250)
             .run(B, "sysctl <forwarding>=0")

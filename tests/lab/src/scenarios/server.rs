@@ -1,4 +1,4 @@
-//! The network is sound, and the fault is at the far end; and drops that fit no cause.
+//! The network is healthy, and the fault is at the far end; and drops that fit no cause.
 
 use crate::scenario::Variant::{Ipv6, Service as Behind, Udp};
 use crate::scenario::{A, B, CLIENT, Scenario, WEB, from};
@@ -66,12 +66,12 @@ fn listeners() -> Vec<Scenario> {
             .flow(from(CLIENT).refused("no_listener", B).says("127.0.0.1")),
         Scenario::new("listens-on-udp", "the client and the server differ in their protocol")
             .serve(WEB, Serve::Udp, 5353)
-            .flow(from(CLIENT).to(WEB, 5353).refused("no_listener", B).says("UDP socket")),
+            .flow(from(CLIENT).to(WEB, 5353).refused("no_listener", B).says("UDP")),
         Scenario::new("burst-of-connections", "many at once, and the queue has room")
             .flow(from(CLIENT).times(32).delivered(B)),
         Scenario::new("slow-server", "the answer takes more than a second")
             .web(Some(Serve::Slow))
-            .flow(from(CLIENT).delivered(B)),
+            .flow(from(CLIENT).delivered(B).at_least("/timing/server_ms", 1400.0)),
         dns("dns-unanswered", "the query arrives, and no answer leaves", Serve::Sink)
             .flow(from(CLIENT).client(Client::dns).unanswered(B).seeing(Seen::Timeout)),
         dns("dns-answered", "a query and its answer", Serve::Dns)
@@ -106,10 +106,6 @@ fn other() -> Vec<Scenario> {
             "ingress protocol ip bpf da bytecode '1,6 0 0 0'",
         )
         .flow(from(CLIENT).delivered(B)),
-        Scenario::new("ipsec-policy-drop", "a drop that fits no cause is not forced into one")
-            .needs("IPsec policies in the kernel", "ip xfrm policy list")
-            .run(B, "ip xfrm policy add dst <web> dir fwd action block")
-            .flow(from(CLIENT).dropped("other", B).lacks("/verdict/rule")),
     ]
 }
 

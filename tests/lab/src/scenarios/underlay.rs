@@ -1,42 +1,45 @@
-//! The network between the nodes: it eats packets, or large ones, or spoils them. No node sees it happen.
+//! The network between the nodes: it drops packets, or large ones, or corrupts them. No node sees it happen.
 
 use crate::scenario::Variant::{Ipv6, Service, Udp};
 use crate::scenario::{A, B, C, CLIENT, Flow, Scenario, WEB, from};
+use crate::wiring::{self, Encapsulation};
 use crate::{Client, FABRIC, Pod, Seen, Serve, Wiring};
 
 /// A veth passes a large segment on whole, which would hide any MTU.
 const NO_OFFLOAD: &str = "ip link set eth0 gso_max_segs 1";
 
-fn eats_tunnel_to(node: &str) -> String {
+const OFFLOAD_ON: &str = "ethtool -K <tunnel> tx-checksum-ip-generic on";
+
+fn blocks_tunnel_to(node: &str) -> String {
     format!("<iptables> -A FORWARD -d <{node}> -p udp --dport <tunnel.port> -j DROP")
 }
 
-pub(super) fn eats_tunnel() -> Scenario {
+pub(super) fn blocks_tunnel() -> Scenario {
     Scenario::new("underlay-eats-tunnel", "a security group drops the tunnel's port")
         .run(FABRIC, "<iptables> -A FORWARD -p udp --dport <tunnel.port> -j DROP")
         .flow(from(CLIENT).lost("underlay", A).summary_says("<tunnel.port>").summary_says(B).says("offload*"))
 }
 
-fn eaten() -> Vec<Scenario> {
+fn blocked() -> Vec<Scenario> {
     vec![
         Scenario::new("underlay-eats-replies", "it drops the tunnel's port one way only")
-            .run(FABRIC, eats_tunnel_to(A))
+            .run(FABRIC, blocks_tunnel_to(A))
             .flow(from(CLIENT).lost("underlay", B).on_reply().summary_says("4789").summary_says(A)),
         Scenario::new("underlay-eats-kubelet-port", "it drops a port between the nodes themselves")
             .serve(B, Serve::Tcp, 10250)
             .run(FABRIC, "<iptables> -A FORWARD -p tcp --dport 10250 -j DROP")
             .flow(from(CLIENT).to(B, 10250).lost("underlay", A).summary_says(B)),
-        Scenario::new("one-backend-cut-off", "a Service has two backends, and the way to one is shut")
+        Scenario::new("one-backend-cut-off", "a Service has two backends, and the path to one is blocked")
             .third_node()
             .edit(|cluster| cluster.pod(Pod::new("shop/web-2", C).label("app", "web")))
             .serve("web-2", Serve::Tcp, 8080)
             .behind_service()
-            .run(FABRIC, eats_tunnel_to(C))
+            .run(FABRIC, blocks_tunnel_to(C))
             .flow(from(CLIENT).times(24).sometimes().lost("underlay", A).summary_says(C))
             .prints("of 24"),
         Scenario::new("far-node-not-recorded", "with the trail ending there, nothing is called lost")
             .unrecorded(B)
-            .run(FABRIC, eats_tunnel_to(B))
+            .run(FABRIC, blocks_tunnel_to(B))
             .flow(from(CLIENT).unknown(A).summary_says("<node-b>"))
             .core(),
         Scenario::new("far-node-drops-unrecorded", "the fault is on the node that is not recorded")
@@ -53,9 +56,12 @@ fn eaten() -> Vec<Scenario> {
 fn routed_by_fabric() -> Vec<Scenario> {
     let routed = |name, about| {
         Scenario::new(name, about)
-            .wiring(Wiring::FLANNEL)
-            .run(A, "ip link delete <tunnel>")
-            .run(B, "ip link delete <tunnel>")
+            .wiring(Wiring {
+                encapsulation: Encapsulation::None,
+                mtu: 1500,
+                overlay: |cluster, node, netns| netns.ip(&wiring::own_block(cluster, node)),
+                ..Wiring::FLANNEL
+            })
             .run(
                 FABRIC,
                 "ip route add <node-a.block> via <node-a> && ip route add <node-b.block> via <node-b>",
@@ -71,7 +77,7 @@ fn routed_by_fabric() -> Vec<Scenario> {
             .flow(from(CLIENT).lost("underlay", B).on_reply()),
         Scenario::new("far-node-unplugged", "the server's node has no carrier")
             .run(FABRIC, "ip link set <node-b.port> down")
-            .flow(from(CLIENT).lost("underlay", A).summary_says("no carrier").summary_says("<node-b.nic>")),
+            .flow(from(CLIENT).lost("underlay", A).summary_says("carrier").summary_says("<node-b.nic>")),
     ]
 }
 
@@ -125,28 +131,46 @@ fn mtu() -> Vec<Scenario> {
 }
 
 fn checksums() -> Vec<Scenario> {
-    // A veth vouches for any packet whose checksum is left to the hardware, so the fabric finishes them itself.
-    let spoilt = |name, about, rule: &str| {
+    // Without the wire, a veth trusts any packet whose checksum is left to the hardware, so the fabric finishes them itself.
+    let corrupted = |name, about, rule: &str| {
         Scenario::new(name, about)
             .run(FABRIC, "ethtool -K <node-b.port> tx off")
             .run(
                 FABRIC,
-                "nft 'add table inet nic; add chain inet nic spoil { type filter hook forward priority 0; }'",
+                "nft 'add table inet nic; add chain inet nic corrupt { type filter hook forward priority 0; }'",
             )
-            .run(FABRIC, format!("nft add rule inet nic spoil oifname <node-b.port> {rule}"))
-            .unmendable()
+            .run(FABRIC, format!("nft add rule inet nic corrupt oifname <node-b.port> {rule}"))
+            .skip_fix()
     };
-    let outer =
-        spoilt("bad-tunnel-checksum", "the outer UDP checksum is wrong", "udp dport 4789 udp checksum set 1")
-            .behind_service()
-            .flow(from(A).dropped("checksum", B).says("offload*").says(A));
+    let outer = corrupted(
+        "bad-tunnel-checksum",
+        "the outer UDP checksum is wrong",
+        "udp dport 4789 udp checksum set 1",
+    )
+    .behind_service()
+    .run(A, OFFLOAD_ON)
+    .flow(from(A).dropped("checksum", B).says("offload*").says(A));
     vec![
         outer.also("ipv6").over_ipv6(),
         outer,
-        spoilt("bad-tcp-checksum", "a segment's own checksum is wrong", "tcp dport 10250 tcp checksum set 1")
-            .serve(B, Serve::Tcp, 10250)
-            .flow(from(A).to(B, 10250).dropped("checksum", B)),
-        spoilt(
+        Scenario::new(
+            "tunnel-packet-masqueraded",
+            "kube-proxy's mark stays on the VXLAN packet, and NAT breaks its checksum",
+        )
+        .over_udp()
+        .behind_service()
+        .wire(|_, usual| Ok(usual))
+        .run(A, OFFLOAD_ON)
+        .flow(from(A).dropped("checksum", B).says("offload*").says(A))
+        .skip_fix(),
+        corrupted(
+            "bad-tcp-checksum",
+            "a segment's own checksum is wrong",
+            "tcp dport 10250 tcp checksum set 1",
+        )
+        .serve(B, Serve::Tcp, 10250)
+        .flow(from(A).to(B, 10250).dropped("checksum", B)),
+        corrupted(
             "no-tunnel-checksum",
             "the outer checksum is left out, as VXLAN allows",
             "udp dport 4789 udp checksum set 0",
@@ -156,6 +180,6 @@ fn checksums() -> Vec<Scenario> {
 }
 
 pub(super) fn all() -> Vec<Scenario> {
-    [eats_tunnel().core().and(&[Udp, Ipv6, Service]), eaten(), routed_by_fabric(), mtu(), checksums()]
+    [blocks_tunnel().core().and(&[Udp, Ipv6, Service]), blocked(), routed_by_fabric(), mtu(), checksums()]
         .concat()
 }

@@ -1,4 +1,4 @@
-//! Sound traffic and common faults again, on networks that are built otherwise.
+//! Healthy traffic and common faults again, on networks that are built otherwise.
 
 use anyhow::Result;
 
@@ -60,7 +60,7 @@ pub(super) fn on(name: &str, wiring: Wiring, scenarios: impl IntoIterator<Item =
 }
 
 pub(super) fn all() -> Vec<Scenario> {
-    let (sound, eaten) = (|| healthy::pod_to_pod().behind_service(), underlay::eats_tunnel);
+    let (healthy, blocked) = (|| healthy::pod_to_pod().behind_service(), underlay::blocks_tunnel);
     let on_one_bridge = Scenario::new("one-bridge", "two pods on one node, and no routing between them")
         .edit(|cluster| cluster.pod(Pod::new("shop/neighbour", B)))
         .flow(from("neighbour").delivered(B));
@@ -69,8 +69,8 @@ pub(super) fn all() -> Vec<Scenario> {
             .node_port(30080)
             .flow(from(A).to(B, 30080).delivered(B))
             .flow(from(B).to("svc/web", 80).delivered(B));
-    let switch_eats = Scenario::new("switch-eats", "the switch does not pass the frame on")
-        // On a port that is not traced, for the cut may come before the last FIN.
+    let switch_drops = Scenario::new("switch-eats", "the switch does not pass the frame on")
+        // On a port that is not traced, because the cut may come before the last FIN.
         .serve(WEB, Serve::Tcp, 7)
         .warm_up(from(CLIENT).to(WEB, 7))
         .run(FABRIC, "ip link set <node-b.port> nomaster")
@@ -87,18 +87,18 @@ pub(super) fn all() -> Vec<Scenario> {
             )
             .flow(from(CLIENT).delivered(B).via(&[A, B]));
     [
-        on("canal", Wiring::CANAL, [sound(), eaten(), tunnel::no_fdb_entry()]),
+        on("canal", Wiring::CANAL, [healthy(), blocked(), tunnel::no_fdb_entry()]),
         on(
             "flannel",
             Wiring::FLANNEL,
-            [sound().core(), on_one_bridge, server::no_listener(), routing::forwarding_off()],
+            [healthy().core(), on_one_bridge, server::no_listener(), routing::forwarding_off()],
         ),
         on("flannel", Wiring::FLANNEL, [firewall::reply_dropped().over_ipv6(), to_local_backend]),
-        on("direct", Wiring::DIRECT, [sound(), policy::ingress_denied(), switch_eats]),
-        on("unusual-tunnel", UNUSUAL, [sound(), eaten()]),
-        on("bridged", BRIDGED, [sound(), eaten()]),
-        on("bond", BOND, [sound(), eaten()]),
-        on("vlan", VLAN, [sound(), eaten()]),
+        on("direct", Wiring::DIRECT, [healthy(), policy::ingress_denied(), switch_drops]),
+        on("unusual-tunnel", UNUSUAL, [healthy(), blocked()]),
+        on("bridged", BRIDGED, [healthy(), blocked()]),
+        on("bond", BOND, [healthy(), blocked()]),
+        on("vlan", VLAN, [healthy(), blocked()]),
         vec![second_nic],
     ]
     .concat()

@@ -1,14 +1,14 @@
 //! A client that makes one attempt and says what it saw.
 
 use std::io::{self, ErrorKind, Read};
-use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::net::{IpAddr, Shutdown, SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use socket2::{Domain, Protocol, Socket, Type};
 
 use super::connection::{Connection, exchange};
-use crate::pace::{patience, silence};
+use crate::timeouts::{long_timeout, short_timeout};
 use crate::{Family, Netns};
 
 /// A query for the address of `kubernetes.default`.
@@ -59,7 +59,7 @@ pub struct Client {
     source_port: u16,
     payload: Vec<u8>,
     ttl: Option<u32>,
-    awaited: Seen,
+    expected: Seen,
 }
 
 impl Client {
@@ -67,7 +67,7 @@ impl Client {
     pub fn tcp(to: impl Into<SocketAddr>) -> Self {
         let to = to.into();
         let (source, payload) = (Family::of(to.ip()).unspecified(), b"GET /healthz\n".to_vec());
-        Self { kind: Kind::Tcp, to, source, source_port: 0, payload, ttl: None, awaited: Seen::Answered }
+        Self { kind: Kind::Tcp, to, source, source_port: 0, payload, ttl: None, expected: Seen::Answered }
     }
 
     pub fn udp(to: impl Into<SocketAddr>) -> Self {
@@ -104,8 +104,12 @@ impl Client {
     }
 
     /// With `Timeout` or `Silence`, it gives up on that step after some 1.4 s. Any other wait is long.
-    pub fn awaiting(self, awaited: Seen) -> Self {
-        Self { awaited, ..self }
+    pub fn awaiting(self, expected: Seen) -> Self {
+        Self { expected, ..self }
+    }
+
+    pub fn target(&self) -> SocketAddr {
+        self.to
     }
 
     pub fn run(&self, netns: &Netns) -> Result<Attempt> {
@@ -128,6 +132,7 @@ impl Client {
         };
         let seen =
             attempt().or_else(interpret).with_context(|| format!("the client of {} failed", self.to))?;
+        hang_up(&socket, seen);
         Ok(Attempt { seen, from: from.as_socket().context("the client has no address")?, to: self.to })
     }
 
@@ -135,21 +140,22 @@ impl Client {
     pub fn connect(&self, netns: &Netns) -> Result<TcpStream> {
         let socket = self.socket(netns)?;
         socket
-            .connect_timeout(&self.to.into(), patience())
+            .connect_timeout(&self.to.into(), long_timeout())
             .with_context(|| format!("cannot connect to {}", self.to))?;
-        socket.set_read_timeout(Some(patience()))?;
-        socket.set_write_timeout(Some(patience()))?;
+        socket.set_read_timeout(Some(long_timeout()))?;
+        socket.set_write_timeout(Some(long_timeout()))?;
         socket.set_tcp_nodelay(true)?;
         Ok(socket.into())
     }
 
     /// Connects, and holds a conversation that fails or not as a [`Connection`]'s calls do.
     pub fn talk(&self, netns: &Netns, talk: impl FnOnce(&Connection) -> Result<()>) -> Result<Attempt> {
-        Connection::new(self.connect(netns)?, self.wait(Seen::Silence))?.talk(talk)
+        let connection = Connection::new(self.connect(netns)?, self.wait(Seen::Silence))?;
+        connection.talk(talk).inspect(|attempt| hang_up(&connection.socket, attempt.seen))
     }
 
     fn wait(&self, giving_up_as: Seen) -> Duration {
-        if self.awaited == giving_up_as { silence() } else { patience() }
+        if self.expected == giving_up_as { short_timeout() } else { long_timeout() }
     }
 
     fn socket(&self, netns: &Netns) -> Result<Socket> {
@@ -224,4 +230,11 @@ pub(super) fn interpret(error: io::Error) -> io::Result<Seen> {
         ErrorKind::PermissionDenied => Seen::Denied,
         _ => return Err(error),
     })
+}
+
+/// A client that gives up must be seen to. Closing is not enough, as a child between fork and exec may hold the socket.
+fn hang_up(socket: &Socket, seen: Seen) {
+    if seen == Seen::Silence {
+        socket.shutdown(Shutdown::Write).ok();
+    }
 }

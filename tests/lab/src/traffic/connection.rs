@@ -12,7 +12,7 @@ use super::{Attempt, Seen};
 
 pub struct Connection {
     pub socket: Socket,
-    /// Taken at the start, for a broken connection has no peer.
+    /// Taken at the start, because a broken connection has no peer.
     ends: Attempt,
     wait: Duration,
 }

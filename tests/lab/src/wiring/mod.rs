@@ -9,8 +9,10 @@ pub(crate) mod wireguard;
 
 use anyhow::Result;
 
+pub(crate) use overlay::own_block;
 pub use overlay::{tunnel_mac, vxlan, vxlan_tunnel};
 pub use pod::{attach, veth_name};
+pub(crate) use underlay::SWITCH;
 pub use underlay::{address_uplink, fabric, fabric_port, prepare, uplink};
 
 use crate::{Cluster, Dual, Netns, Node};
@@ -56,7 +58,7 @@ pub struct Wiring {
     pub links: &'static [&'static str],
     /// Joins a node (the first namespace) to the fabric (the second).
     pub uplink: fn(&Cluster, &Node, &Netns, &Netns) -> Result<()>,
-    /// Gives a node its way to the other nodes' pods.
+    /// Gives a node its routes to the other nodes' pods.
     pub overlay: fn(&Cluster, &Node, &Netns) -> Result<()>,
 }
 

@@ -1,4 +1,4 @@
-//! A node's way to the pods of other nodes.
+//! A node's routes to the pods of other nodes.
 
 use anyhow::{Result, bail};
 use ipnet::IpNet;
@@ -64,7 +64,7 @@ pub(super) fn direct(cluster: &Cluster, node: &Node, netns: &Netns) -> Result<()
 }
 
 /// Where a packet goes that is for the node's own block: Calico's blackhole, or flannel's bridge.
-pub(super) fn own_block(cluster: &Cluster, node: &Node) -> String {
+pub(crate) fn own_block(cluster: &Cluster, node: &Node) -> String {
     let blocks = cluster.families().iter().map(|&family| node.block[family]);
     match cluster.wiring.cni {
         Cni::Calico => blocks.map(|block| format!("route add blackhole {block} proto 80\n")).collect(),

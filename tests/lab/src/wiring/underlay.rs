@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use super::{Underlay, add_address};
 use crate::{Cluster, Netns, Node};
 
-const SWITCH: &str = "switch";
+pub(crate) const SWITCH: &str = "switch";
 
 /// Sets the sysctls that a new namespace would otherwise take from the machine. Call it before adding links.
 pub fn prepare(cluster: &Cluster, netns: &Netns, forwards: bool) -> Result<()> {
@@ -35,7 +35,7 @@ pub fn prepare(cluster: &Cluster, netns: &Netns, forwards: bool) -> Result<()> {
     ])
 }
 
-/// Makes a namespace the fabric. Like a cloud's network, it eats what it has no route for and says nothing.
+/// Makes a namespace the fabric. Like a cloud's network, it silently drops what it has no route for.
 pub fn fabric(cluster: &Cluster, fabric: &Netns) -> Result<()> {
     prepare(cluster, fabric, true)?;
     let mut batch = String::from("link set lo up\n");

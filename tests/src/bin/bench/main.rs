@@ -3,6 +3,7 @@
 mod bulk;
 mod connections;
 mod memory;
+mod policy;
 mod pwru;
 mod report;
 mod round_trip;
@@ -31,7 +32,7 @@ struct Args {
     /// How long `memory` traces
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
     minutes: u32,
-    /// Keep the recordings that `report` reads in this folder
+    /// Keep the recordings that `report` reads, and the objects of `policy`, in this folder
     #[arg(long, value_name = "FOLDER")]
     keep: Option<PathBuf>,
 }
@@ -52,6 +53,8 @@ enum Part {
     Report,
     /// `podpath explain` on 100,000 rules
     Rules,
+    /// `podpath can-reach` on 30,000 pods with 5,000 policies
+    Policy,
     /// Small packets and start to ready beside pwru, on kernel 6.12 under emulation. Run it by itself
     Pwru,
 }
@@ -60,6 +63,8 @@ fn run(mut args: Args) -> Result<bool> {
     if args.parts.is_empty() {
         args.parts.extend(Part::value_variants().iter().filter(|&&part| part != Part::Pwru));
     }
+    // That part reads a large report, and a child's peak memory starts at its parent's.
+    args.parts.sort_by_key(|&part| part == Part::Connections);
     let mut table = Table::begin();
     for part in &args.parts {
         match part {
@@ -70,6 +75,7 @@ fn run(mut args: Args) -> Result<bool> {
             Part::Memory => memory::measure(args.minutes, &mut table),
             Part::Report => report::measure(args.keep.as_deref(), &mut table),
             Part::Rules => rules::measure(&mut table),
+            Part::Policy => policy::measure(args.keep.as_deref(), &mut table),
             Part::Pwru => pwru::measure(&mut table),
         }?;
     }

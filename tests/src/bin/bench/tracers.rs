@@ -116,7 +116,7 @@ pub struct Floor(Vec<Ebpf>);
 
 impl Floor {
     pub fn load() -> Result<Self> {
-        let object = aya::include_bytes_aligned!("../../../../tracer/src/capture/probes/probes.bpf.o");
+        let object = aya::include_bytes_aligned!("../../../../tracer/capture/src/probes/probes.bpf.o");
         let btf = Btf::from_sys_fs()?;
         let load = |tracepoint| {
             let mut loader = EbpfLoader::new();

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 const ROOT: &str = "/sys/fs/cgroup";
-/// A node that runs wild does not take the machine along.
+/// A runaway node must not exhaust the machine.
 const LIMITS: [(&str, &str); 3] =
     [("memory.max", "1536M"), ("memory.limit_in_bytes", "1536M"), ("pids.max", "1000")];
 

@@ -1,4 +1,4 @@
-//! The nodes' CNI plugin: it deals an address from the node's block, and has the lab wire the pod.
+//! The nodes' CNI plugin: it assigns an address from the node's block, and has the lab wire the pod.
 
 use std::fs::{self, File};
 use std::io::{Read, Write};

@@ -64,7 +64,7 @@ END
     key=$state/server.key certificate=$state/server.crt
     supervise etcd --data-dir /run/etcd --unsafe-no-fsync --log-level warn \
         --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379
-    # The watch cache waits for word of progress that an older etcd never sends.
+    # The watch cache waits for progress notifications that an older etcd never sends.
     supervise kube-apiserver --watch-cache=false \
         --etcd-servers http://127.0.0.1:2379 --advertise-address "$ADDRESS" \
         --service-cluster-ip-range 10.43.0.0/16 --allow-privileged --enable-aggregator-routing \

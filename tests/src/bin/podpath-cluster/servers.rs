@@ -1,5 +1,5 @@
 //! What runs in the pods in place of metrics-server, an admission webhook and CoreDNS: just enough of each
-//! for the API server or a resolver to be content.
+//! for the API server or a resolver to accept it.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream, UdpSocket};
@@ -26,7 +26,7 @@ fn serve(port: u16, answer: impl Fn(TcpStream) -> Result<()> + Sync) -> Result<E
 }
 
 pub fn https(port: u16) -> Result<ExitCode> {
-    // Repeated, for a chain that fills a packet as real ones do.
+    // Repeated, to get a chain that fills a packet as real ones do.
     let chain = vec![CertificateDer::from_pem_file("/server.crt")?; 4];
     let key = PrivateKeyDer::from_pem_file("/server.key")?;
     #[allow(deprecated, reason = "it lacks post-quantum key exchange, which this has no use for")]

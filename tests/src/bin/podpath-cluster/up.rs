@@ -20,7 +20,7 @@ use serde_json::Value;
 use crate::cgroups::Cgroup;
 use crate::{SERVER, STATE, credentials, felix, images, objects};
 
-const PATIENCE: Duration = Duration::from_secs(240);
+const STARTUP_TIMEOUT: Duration = Duration::from_secs(240);
 const WELCOME: &str = "\
 The cluster is up, and ends with this shell. Its CIS policies keep the API server from metrics-server.
   kubectl podpath check metrics    finds that
@@ -210,8 +210,8 @@ fn wait<T>(what: &str, attempt: impl Fn() -> Result<T>) -> Result<()> {
         let failed = |log: fs::DirEntry| log.path().extension().is_some_and(|it| it == "failed");
         ensure!(!fs::read_dir(format!("{STATE}/logs"))?.flatten().any(failed), "a node did not boot");
         ensure!(!INTERRUPTED.load(Ordering::Relaxed), "interrupted");
-        if started.elapsed() > PATIENCE {
-            bail!("waited {} s in vain for {what}: {error:#}", PATIENCE.as_secs());
+        if started.elapsed() > STARTUP_TIMEOUT {
+            bail!("timed out after {} s waiting for {what}: {error:#}", STARTUP_TIMEOUT.as_secs());
         }
         thread::sleep(Duration::from_millis(500));
     }

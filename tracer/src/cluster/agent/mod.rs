@@ -1,9 +1,8 @@
-//! The part of a check that runs on a node. It traces and connects as it is told, keeps all in memory, and ends
-//! when its orders do.
+//! The part of a check that runs on a node. It traces and connects on request, keeps everything in memory, and
+//! exits when the requests end.
 
 pub(super) mod connect;
-mod services;
-mod survey;
+mod node_info;
 mod tracer;
 
 use std::net::SocketAddr;
@@ -17,19 +16,19 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use self::tracer::Tracer;
-use super::protocol::{FORSAKEN, Order, PIECE, Reply};
-use super::way::mailbox::Mailbox;
-use crate::capture::snapshot::Node;
+use super::protocol::{AgentReply, AgentRequest, CHUNK_SIZE, IDLE_TIMEOUT};
+use super::transport::config_map::ConfigMapChannel;
+use podpath_capture::snapshot::LocalNode;
 
 /// The subcommand's name.
 pub const COMMAND: &str = "agent";
 
-/// Take a check's orders on this node
+/// Serve a check's requests on this node
 #[derive(clap::Args)]
 pub struct Args {
-    /// Take them from this ConfigMap of the pod's namespace, and not from standard input
-    #[arg(long, value_name = "NAME")]
-    mailbox: Option<String>,
+    /// Read them from this ConfigMap in the pod's namespace, instead of standard input
+    #[arg(long = "mailbox", value_name = "NAME")]
+    config_map: Option<String>,
 
     /// Where the API server may be reached, besides its Service
     #[arg(long, value_name = "ADDR:PORT")]
@@ -38,68 +37,77 @@ pub struct Args {
 
 pub fn serve(args: Args) -> Result<()> {
     super::block_on(async {
-        let mut agent = Agent { node: Arc::new(Node::open()?), tracer: None, recording: Vec::new() };
-        match args.mailbox {
-            Some(name) => agent.serve_mailbox(Mailbox::from_inside(&name, &args.api_server).await?).await,
+        let mut agent = Agent { node: Arc::new(LocalNode::open()?), tracer: None, recording: Vec::new() };
+        match args.config_map {
+            Some(name) => {
+                agent.serve_config_map(ConfigMapChannel::from_inside(&name, &args.api_server).await?).await
+            }
             None => agent.serve_pipe().await,
         }
     })
 }
 
 struct Agent {
-    node: Arc<Node>,
+    node: Arc<LocalNode>,
     tracer: Option<Tracer>,
     recording: Vec<u8>,
 }
 
 impl Agent {
     async fn serve_pipe(&mut self) -> Result<()> {
-        let (mut orders, mut out) = (BufReader::new(tokio::io::stdin()).lines(), tokio::io::stdout());
-        while let Ok(Ok(Some(order))) = timeout(FORSAKEN, orders.next_line()).await {
-            out.write_all((self.answer(&order).await? + "\n").as_bytes()).await?;
+        let (mut requests, mut out) = (BufReader::new(tokio::io::stdin()).lines(), tokio::io::stdout());
+        while let Ok(Ok(Some(request))) = timeout(IDLE_TIMEOUT, requests.next_line()).await {
+            out.write_all((self.answer(&request).await? + "\n").as_bytes()).await?;
             out.flush().await?;
         }
         Ok(())
     }
 
-    async fn serve_mailbox(&mut self, mut mailbox: Mailbox) -> Result<()> {
-        while let Ok(Some(order)) = timeout(FORSAKEN, mailbox.next_order()).await {
-            mailbox.reply(&self.answer(&order).await?).await?;
+    async fn serve_config_map(&mut self, mut config_map: ConfigMapChannel) -> Result<()> {
+        while let Ok(Some(request)) = timeout(IDLE_TIMEOUT, config_map.next_request()).await {
+            config_map.reply(&self.answer(&request).await?).await?;
         }
         Ok(())
     }
 
-    async fn answer(&mut self, order: &str) -> Result<String> {
-        let reply = match serde_json::from_str(order) {
-            Ok(order) => self.obey(order).await,
+    async fn answer(&mut self, request: &str) -> Result<String> {
+        let reply = match serde_json::from_str(request) {
+            Ok(request) => self.handle(request).await,
             Err(error) => {
-                Err(error).context("its podpath does not know that order; use the same version there")
+                Err(error).context("its podpath does not know that request; use the same version there")
             }
         };
-        Ok(serde_json::to_string(&reply.unwrap_or_else(|error| Reply::Failed(format!("{error:#}"))))?)
+        Ok(serde_json::to_string(&reply.unwrap_or_else(|error| AgentReply::Failed(format!("{error:#}"))))?)
     }
 
-    async fn obey(&mut self, order: Order) -> Result<Reply> {
+    async fn handle(&mut self, request: AgentRequest) -> Result<AgentReply> {
         let node = self.node.clone();
-        Ok(match order {
-            Order::Ping => Reply::Done,
-            Order::Hello => Reply::Hello(spawn_blocking(move || survey::hello(&node)).await??),
-            Order::Survey => Reply::Survey(spawn_blocking(move || survey::workloads(&node)).await?),
-            Order::Trace { node, selectors } => {
+        Ok(match request {
+            AgentRequest::Ping => AgentReply::Done,
+            AgentRequest::Hello => AgentReply::Hello(spawn_blocking(move || node_info::hello(&node)).await??),
+            AgentRequest::Workloads => {
+                AgentReply::Workloads(spawn_blocking(move || node_info::workloads(&node)).await?)
+            }
+            AgentRequest::Trace { node, selectors } => {
                 self.tracer = Some(Tracer::start(&node, &selectors).await?);
-                Reply::Done
+                AgentReply::Done
             }
-            Order::Connect(errands) => {
-                Reply::Seen(spawn_blocking(move || connect::all(&node, &errands)).await?)
+            AgentRequest::Connect(requests) => {
+                AgentReply::Seen(spawn_blocking(move || connect::all(&node, &requests)).await?)
             }
-            Order::Stop => {
+            AgentRequest::Stop => {
                 let early;
                 (self.recording, early) = self.tracer.take().context("it was not tracing")?.stop().await?;
-                Reply::Stopped { size: self.recording.len(), early }
+                AgentReply::Stopped { size: self.recording.len(), early }
             }
-            Order::Fetch { offset } => {
-                let piece = self.recording.get(offset..).and_then(|rest| rest.chunks(PIECE).next());
-                Reply::Piece(STANDARD.encode(piece.unwrap_or_default()))
+            AgentRequest::Examine => {
+                let examined;
+                (self.recording, examined) = spawn_blocking(move || node_info::examine(&node)).await??;
+                AgentReply::Examined(examined)
+            }
+            AgentRequest::Fetch { offset } => {
+                let chunk = self.recording.get(offset..).and_then(|rest| rest.chunks(CHUNK_SIZE).next());
+                AgentReply::Piece(STANDARD.encode(chunk.unwrap_or_default()))
             }
         })
     }

@@ -3,16 +3,16 @@
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::process::Stdio;
+use std::process::{ExitStatus, Stdio};
 
 use anyhow::{Context, Result, bail};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 use tokio::process::{Child, Command};
 use tokio::task::JoinHandle;
 
-use crate::cluster::protocol::LARGEST_RECORDING;
+use crate::cluster::protocol::MAX_RECORDING;
 
-const LIVE: &str = "podpath: tracing";
+const EXIT_ERROR: i32 = 2;
 
 pub struct Tracer {
     child: Child,
@@ -25,20 +25,20 @@ impl Tracer {
     pub async fn start(node: &str, selectors: &[String]) -> Result<Self> {
         let mut trace = Command::new("/proc/self/exe");
         trace.arg0("podpath").args(loader_arguments()?).args(["trace", "--write=-", "--until-stdin-closes"]);
-        trace.arg(format!("--max-size={LARGEST_RECORDING}")).arg(format!("--node-name={node}"));
+        trace.arg(format!("--max-size={MAX_RECORDING}")).arg(format!("--node-name={node}"));
         trace.args(selectors.iter().map(|selector| format!("--to={selector}")));
         trace.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
         let mut child = trace.spawn().context("cannot start the trace")?;
         let (out, err) = child.stdout.take().zip(child.stderr.take()).context("the trace has no pipes")?;
 
-        let (recording, mut err, mut said) = (collect(out), BufReader::new(err), String::new());
-        while err.read_line(&mut said).await? > 0 {
-            if said.lines().any(|line| line.starts_with(LIVE)) {
-                return Ok(Self { child, recording, messages: collect(err) });
-            }
+        let messages = collect(err);
+        let mut out = BufReader::new(out);
+        // The trace writes its recording's header only after it has attached the probes.
+        if !out.fill_buf().await?.is_empty() {
+            return Ok(Self { child, recording: collect(out), messages });
         }
         let status = child.wait().await?;
-        bail!(last_message(&said).unwrap_or_else(|| format!("the trace ended with {status}")))
+        bail!(failure(status, &messages.await??))
     }
 
     /// The recording, and why it had ended already if it had.
@@ -46,12 +46,10 @@ impl Tracer {
         let had_ended = self.child.try_wait()?.is_some();
         // This closes its standard input.
         let status = self.child.wait().await?;
-        let said = self.messages.await??;
+        let messages = self.messages.await??;
         let early = match status.success() {
-            true => had_ended.then(|| format!("it reached {} MiB", LARGEST_RECORDING >> 20)),
-            false => {
-                last_message(&String::from_utf8_lossy(&said)).or(Some(format!("it ended with {status}")))
-            }
+            true => had_ended.then(|| format!("it reached {} MiB", MAX_RECORDING >> 20)),
+            false => Some(failure(status, &messages)),
         };
         Ok((self.recording.await??, early))
     }
@@ -64,9 +62,13 @@ fn collect(mut pipe: impl AsyncRead + Unpin + Send + 'static) -> JoinHandle<io::
     })
 }
 
-fn last_message(said: &str) -> Option<String> {
-    let (_, last) = said.rsplit_once("podpath: ").filter(|(_, last)| !last.starts_with("warning: "))?;
-    Some(last.split_whitespace().collect::<Vec<_>>().join(" "))
+/// After an error, the trace's last message gives the cause. After a signal or a panic there is only the status.
+fn failure(status: ExitStatus, messages: &[u8]) -> String {
+    let messages = String::from_utf8_lossy(messages);
+    match messages.rsplit_once("podpath: ").filter(|_| status.code() == Some(EXIT_ERROR)) {
+        Some((_, last)) => last.split_whitespace().collect::<Vec<_>>().join(" "),
+        None => format!("the trace ended with {status}"),
+    }
 }
 
 /// A dynamically linked podpath comes with its loader, which then is this process's program and takes

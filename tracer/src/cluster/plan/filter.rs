@@ -6,9 +6,9 @@ use std::net::SocketAddr;
 use ipnet::IpNet;
 
 /// The kernel's filter has room for 64 selectors of all kinds together.
-const ROOM: usize = 48;
+const MAX_SELECTORS: usize = 48;
 
-/// One `--to` for each address, or as few bits less of each as make them fit. Port 0 stands for any.
+/// One `--to` for each address. If they are too many, the longest prefixes that fit. PortRef 0 stands for any.
 pub fn selectors(addresses: &BTreeSet<SocketAddr>) -> Vec<String> {
     let widened = |bits: u8, ports: bool| -> BTreeSet<(IpNet, u16)> {
         let widen = |address: &SocketAddr| {
@@ -19,8 +19,8 @@ pub fn selectors(addresses: &BTreeSet<SocketAddr>) -> Vec<String> {
         addresses.iter().map(widen).collect()
     };
     let mut candidates = [true, false].into_iter().flat_map(|ports| (0..=128).map(move |bits| (bits, ports)));
-    let fitting =
-        candidates.find_map(|(bits, ports)| Some(widened(bits, ports)).filter(|it| it.len() <= ROOM));
+    let fitting = candidates
+        .find_map(|(bits, ports)| Some(widened(bits, ports)).filter(|it| it.len() <= MAX_SELECTORS));
     fitting.into_iter().flatten().map(selector).collect()
 }
 

@@ -1,26 +1,29 @@
 //! From a target to the connections that test it and the nodes that must be recorded. Nothing here does I/O.
 
-mod aims;
+mod destinations;
 mod filter;
+mod ports;
 mod targets;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
 use std::net::SocketAddr;
 
 use anyhow::{Context, Result, ensure};
 
 use super::Request;
-use super::inventory::{API_SERVICE, Inventory, Node};
 use super::target::Source;
-use crate::diagnose::check::{Aim, Attempt, Client, Ending, Log, Seen};
+use super::view::ClusterView;
+use podpath_analysis::diagnose::check::{Attempt, Client, ClientResult, ConnectOutcome, Destination, Log};
+use podpath_analysis::kubernetes::{Name, Node, Objects, Pod};
 
-/// How many nodes besides the API servers and the target's own are taken without `--all-nodes`.
+/// How many nodes besides the API servers and the target's own are used without `--all-nodes`.
 const SAMPLED_NODES: usize = 10;
 const ATTEMPTS_PER_NODE: usize = 1024;
 
-pub struct Plan {
+pub struct CheckPlan {
     /// With every attempt not yet tried.
     pub log: Log,
     pub nodes: BTreeSet<String>,
@@ -29,7 +32,11 @@ pub struct Plan {
 }
 
 /// `reachable` holds the only nodes that podpath can run on, where it can't run on all.
-pub fn plan(request: &Request, inventory: &Inventory, reachable: Option<&BTreeSet<String>>) -> Result<Plan> {
+pub fn plan(
+    request: &Request,
+    view: &ClusterView,
+    reachable: Option<&BTreeSet<String>>,
+) -> Result<CheckPlan> {
     let log = Log {
         target: request.target.to_string(),
         expect: request.expect,
@@ -38,7 +45,9 @@ pub fn plan(request: &Request, inventory: &Inventory, reachable: Option<&BTreeSe
     };
     let mut planner = Planner {
         request,
-        inventory,
+        objects: &view.objects,
+        from_api: view.from_api,
+        endpoint_pods: BTreeMap::new(),
         reachable,
         log,
         nodes: BTreeSet::new(),
@@ -52,7 +61,7 @@ pub fn plan(request: &Request, inventory: &Inventory, reachable: Option<&BTreeSe
 }
 
 /// Who makes a group's connections.
-enum Callers {
+enum Clients {
     /// Every node, unless the user named the clients.
     Nodes,
     /// The API servers' nodes, unless the user named the clients.
@@ -62,7 +71,10 @@ enum Callers {
 
 struct Planner<'a> {
     request: &'a Request,
-    inventory: &'a Inventory,
+    objects: &'a Objects,
+    from_api: bool,
+    /// The pod behind each endpoint that is in the plan.
+    endpoint_pods: BTreeMap<SocketAddr, &'a Name>,
     reachable: Option<&'a BTreeSet<String>>,
     log: Log,
     nodes: BTreeSet<String>,
@@ -74,32 +86,35 @@ struct Planner<'a> {
 }
 
 impl<'a> Planner<'a> {
-    /// Plans a connection from each caller to each aim.
-    fn connect(&mut self, group: &str, callers: Callers, aims: &[Aim]) -> Result<()> {
-        aims.iter().for_each(|aim| self.watch(aim));
-        for client in self.clients(callers, aims)? {
+    /// Plans a connection from each client to each destination.
+    fn connect(&mut self, group: &str, clients: Clients, destinations: &[Destination]) -> Result<()> {
+        destinations.iter().for_each(|destination| self.watch(destination));
+        for client in self.clients(clients, destinations)? {
             self.nodes.insert(client.node.clone());
-            for aim in aims {
-                self.attempt(group, &client, aim);
+            for destination in destinations {
+                self.attempt(group, &client, destination);
             }
         }
         Ok(())
     }
 
-    fn watch(&mut self, aim: &Aim) {
-        self.watched.insert(aim.address);
-        if self.request.passive && !self.log.watched_aims.contains(aim) {
-            self.log.watched_aims.push(aim.clone());
+    fn watch(&mut self, destination: &Destination) {
+        self.watched.insert(destination.address);
+        if self.request.passive && !self.log.watched_destinations.contains(destination) {
+            self.log.watched_destinations.push(destination.clone());
         }
-        self.nodes.extend(aim.node.clone());
+        self.nodes.extend(destination.node.clone());
     }
 
-    fn attempt(&mut self, group: &str, client: &Client, aim: &Aim) {
+    fn attempt(&mut self, group: &str, client: &Client, destination: &Destination) {
         let own = &client.addresses;
-        if !own.is_empty() && !own.iter().any(|address| address.is_ipv4() == aim.address.is_ipv4()) {
-            return self.skip(format!("{aim} from {}, which has no address of that family", client.name()));
+        if !own.is_empty() && !own.iter().any(|address| address.is_ipv4() == destination.address.is_ipv4()) {
+            return self
+                .skip(format!("{destination} from {}, which has no address of that family", client.name()));
         }
-        if self.request.passive || !self.planned.insert((client.clone(), aim.address, aim.speech.proto().0)) {
+        if self.request.passive
+            || !self.planned.insert((client.clone(), destination.address, destination.app_protocol.proto().0))
+        {
             return;
         }
         let load = self.load.entry(client.node.clone()).or_default();
@@ -107,24 +122,28 @@ impl<'a> Planner<'a> {
         if *load > ATTEMPTS_PER_NODE {
             return self.skip(format!("more than {ATTEMPTS_PER_NODE} connections from {}", client.node));
         }
-        let seen = Seen::only(Ending::NotTried(format!("podpath did not run on {}", client.node)));
+        let seen =
+            ClientResult::only(ConnectOutcome::NotTried(format!("podpath did not run on {}", client.node)));
         self.log.attempts.push(Attempt {
             group: group.into(),
             client: client.clone(),
-            aim: aim.clone(),
+            destination: destination.clone(),
             seen,
         });
     }
 
-    fn clients(&mut self, callers: Callers, aims: &[Aim]) -> Result<BTreeSet<Client>> {
-        let nodes = match callers {
-            Callers::Exactly(clients) => return Ok(clients.into_iter().collect()),
+    fn clients(&mut self, clients: Clients, destinations: &[Destination]) -> Result<BTreeSet<Client>> {
+        let nodes = match clients {
+            Clients::Exactly(clients) => return Ok(clients.into_iter().collect()),
             _ if !self.request.from.is_empty() => return self.named_clients(),
-            Callers::ApiServers => self.calling_api_servers(),
-            Callers::Nodes => {
+            Clients::ApiServers => self.calling_api_servers(),
+            Clients::Nodes => {
                 let mut nodes = self.calling_nodes();
                 nodes.extend(
-                    aims.iter().filter_map(|aim| aim.node.as_deref()).filter(|it| self.can_run_on(it)),
+                    destinations
+                        .iter()
+                        .filter_map(|destination| destination.node.as_deref())
+                        .filter(|it| self.can_run_on(it)),
                 );
                 return Ok(nodes.into_iter().map(Client::host).collect());
             }
@@ -144,22 +163,36 @@ impl<'a> Planner<'a> {
         Ok(clients)
     }
 
-    fn pod_client(&self, name: &str) -> Result<Client> {
-        let pod = self.inventory.pods.get(name).with_context(|| self.no_such("pod", name))?;
-        ensure!(!pod.addresses.is_empty(), "the pod {name} has no address yet; `kubectl describe` it");
+    fn pod_client(&self, name: &Name) -> Result<Client> {
+        let pod = self.pod(name)?;
         let addresses = if pod.host_network { Vec::new() } else { pod.addresses.clone() };
-        Ok(Client { node: pod.node.clone(), pod: Some(name.to_owned()), addresses })
+        Ok(Client { node: pod.node.clone().unwrap_or_default(), pod: Some(name.to_string()), addresses })
+    }
+
+    /// A pod that has an address.
+    fn pod(&self, name: &Name) -> Result<&'a Pod> {
+        let pod = self.objects.pod(name).with_context(|| self.no_such("pod", name))?;
+        ensure!(
+            !pod.is_finished(),
+            "the pod {name} has finished, and has no address any more; name a running pod"
+        );
+        ensure!(!pod.addresses.is_empty(), "the pod {name} has no address yet; `kubectl describe` shows why");
+        Ok(pod)
+    }
+
+    fn node_names(&self) -> impl Iterator<Item = &'a str> + use<'a> {
+        self.objects.nodes().map(|node| node.name.as_str())
     }
 
     fn node(&self, name: &str) -> Result<&'a Node> {
-        self.inventory.nodes.get(name).with_context(|| {
-            let known: Vec<_> = self.inventory.nodes.keys().take(8).map(String::as_str).collect();
-            format!("no node is called {name}; the known ones include {}", known.join(", "))
+        self.objects.node(name).with_context(|| {
+            let known: Vec<_> = self.node_names().take(8).collect();
+            format!("there is no node named {name}; the known ones include {}", known.join(", "))
         })
     }
 
-    fn no_such(&self, kind: &str, name: &str) -> String {
-        if self.inventory.from_api {
+    fn no_such(&self, kind: &str, name: impl Display) -> String {
+        if self.from_api {
             format!("the cluster has no {kind} {name}; `kubectl get` lists what it has")
         } else {
             format!(
@@ -169,18 +202,16 @@ impl<'a> Planner<'a> {
     }
 
     fn can_run_on(&self, name: &str) -> bool {
-        let linux = self.inventory.nodes.get(name).is_some_and(|node| !node.windows);
+        let linux = self.objects.node(name).is_some_and(|node| !node.windows);
         linux && self.reachable.is_none_or(|reachable| reachable.contains(name))
     }
 
     /// The nodes that run an API server, or should: one that is down is no endpoint any more.
     fn api_servers(&self) -> BTreeSet<&'a str> {
-        let inventory = self.inventory;
-        let ports = inventory.services.get(API_SERVICE).into_iter().flat_map(|service| &service.ports);
-        let serving =
-            ports.flat_map(|port| &port.endpoints).filter_map(|it| inventory.node_at(it.address.ip()));
-        let labelled = inventory.nodes.iter().filter(|(_, node)| node.control_plane);
-        serving.chain(labelled.map(|(name, _)| name.as_str())).collect()
+        let objects = self.objects;
+        let serving = objects.api_server_endpoints().filter_map(|endpoint| objects.node_at(endpoint.address));
+        let labelled = objects.nodes().filter(|node| node.control_plane).map(|node| node.name.as_str());
+        serving.chain(labelled).collect()
     }
 
     fn calling_api_servers(&mut self) -> BTreeSet<&'a str> {
@@ -195,7 +226,7 @@ impl<'a> Planner<'a> {
             return usable;
         }
         self.skip(
-            "the API servers' own path: none runs on a node that podpath can use, so those nodes stood in",
+            "the API servers' own path: none runs on a node that podpath can use, so other nodes connected instead",
         );
         self.calling_nodes()
     }
@@ -203,25 +234,25 @@ impl<'a> Planner<'a> {
     fn calling_nodes(&mut self) -> BTreeSet<&'a str> {
         let nodes = match self.reachable {
             Some(reachable) => reachable.iter().map(String::as_str).collect(),
-            None => self.sample(),
+            None => self.sample_nodes(),
         };
         self.sampled = true;
         nodes.into_iter().filter(|name| self.can_run_on(name)).collect()
     }
 
     /// The API servers, and a few of the other nodes.
-    fn sample(&mut self) -> BTreeSet<&'a str> {
+    fn sample_nodes(&mut self) -> BTreeSet<&'a str> {
         self.sampled = true;
         let mut chosen = self.api_servers();
-        let rest = self.inventory.nodes.keys().map(String::as_str).filter(|name| !chosen.contains(name));
-        let rest = self.some_of(rest.collect(), SAMPLED_NODES);
+        let rest = self.node_names().filter(|name| !chosen.contains(name));
+        let rest = self.sample_of(rest.collect(), SAMPLED_NODES);
         chosen.extend(rest);
         chosen.extend(self.reachable.into_iter().flatten().map(String::as_str));
         chosen
     }
 
-    /// Evenly spread, for names in order tend to share a pool or a zone; and the same in every run.
-    fn some_of<T>(&self, all: Vec<T>, at_most: usize) -> Vec<T> {
+    /// Evenly spread, because names in order tend to share a pool or a zone; and the same in every run.
+    fn sample_of<T>(&self, all: Vec<T>, at_most: usize) -> Vec<T> {
         let count = all.len();
         if self.request.all_nodes || count <= at_most {
             return all;
@@ -238,7 +269,7 @@ impl<'a> Planner<'a> {
         add_once(&mut self.log.notes, sentence.into());
     }
 
-    fn finish(mut self) -> Result<Plan> {
+    fn finish(mut self) -> Result<CheckPlan> {
         if self.request.passive {
             self.log.watched_clients = self.named_clients()?.into_iter().collect();
             let everywhere = self.calling_nodes();
@@ -248,25 +279,25 @@ impl<'a> Planner<'a> {
             if self.log.attempts.iter().all(|attempt| attempt.client.addresses.is_empty()) {
                 self.skip("clients in pods, to which other policies apply (--from pod/NS/NAME)");
             }
-            self.skip("certificates, credentials, and faults that come and go (--passive watches for those)");
+            self.skip("certificates, credentials, and intermittent faults (--passive watches for those)");
         }
         let nodes: BTreeSet<_> = self.nodes.iter().filter(|name| self.can_run_on(name)).cloned().collect();
-        let all = &self.inventory.nodes;
-        let left_out: Vec<_> = all.keys().filter(|name| !nodes.contains(*name)).map(String::as_str).collect();
+        let total = self.objects.nodes().len();
+        let left_out: Vec<_> = self.node_names().filter(|name| !nodes.contains(*name)).collect();
         if self.sampled && !left_out.is_empty() {
             let why = match self.reachable {
                 Some(_) => "only the --ssh hosts are used",
                 None if left_out.iter().all(|name| !self.can_run_on(name)) => "podpath runs only on Linux",
                 None => {
-                    "the API servers, the target's nodes and a sample of the rest were taken; --all-nodes takes all"
+                    "the API servers, the target's nodes and a sample of the rest were used; --all-nodes uses all"
                 }
             };
             let named = left_out.iter().take(3).copied().collect::<Vec<_>>().join(", ");
             let more = if left_out.len() > 3 { ", …" } else { "" };
-            let sentence = format!("{} of the {} nodes ({named}{more}): {why}", left_out.len(), all.len());
+            let sentence = format!("{} of the {total} nodes ({named}{more}): {why}", left_out.len());
             self.log.not_tested.insert(0, sentence);
         }
-        Ok(Plan { log: self.log, nodes, selectors: filter::selectors(&self.watched) })
+        Ok(CheckPlan { log: self.log, nodes, selectors: filter::selectors(&self.watched) })
     }
 }
 

@@ -42,14 +42,14 @@ fn cluster(count: u8, arguments: Option<&str>) -> Vec<Value> {
     objects
 }
 
-fn planned(line: &str, objects: &[Value]) -> Result<Plan> {
+fn planned(line: &str, objects: &[Value]) -> Result<CheckPlan> {
     let request = Line::parse_from(["check"].into_iter().chain(line.split(' '))).request;
-    plan(&request, &Inventory::new(objects), None)
+    plan(&request, &ClusterView::from_api(objects)?, None)
 }
 
 fn connections(line: &str, objects: &[Value]) -> Vec<String> {
     let attempts = planned(line, objects).unwrap().log.attempts;
-    attempts.iter().map(|attempt| format!("{} {}", attempt.client.name(), attempt.aim)).collect()
+    attempts.iter().map(|attempt| format!("{} {}", attempt.client.name(), attempt.destination)).collect()
 }
 
 #[test]
@@ -105,11 +105,46 @@ fn a_passive_check_sends_nothing_and_watches_every_node() {
 }
 
 #[test]
-fn a_callee_without_its_service_is_a_fault_and_a_typo_is_an_error() {
+fn an_api_service_without_its_service_is_a_fault_and_a_typo_is_an_error() {
     let mut objects = cluster(2, None);
     let error = planned("svc/kube-system/ms:80", &objects).err().unwrap();
     assert!(error.to_string().contains("it has 443/tcp"), "{error}");
     objects.retain(|object| object["kind"] != "Service");
     let defects = planned("metrics", &objects).unwrap().log.defects;
     assert!(defects[0].why.contains("no Service kube-system/ms"), "{defects:?}");
+}
+
+#[test]
+fn a_finished_pod_is_no_client_because_its_address_may_be_anothers() {
+    let mut objects = cluster(2, None);
+    objects.push(
+        json!({"kind": "Pod", "metadata": {"namespace": "shop", "name": "job"}, "spec": {"nodeName": "n001"},
+                        "status": {"phase": "Succeeded", "podIP": "10.42.255.9"}}),
+    );
+    let error = planned("svc/kube-system/ms --from pod/shop/job", &objects).err().unwrap();
+    assert!(error.to_string().contains("shop/job has finished"), "{error}");
+}
+
+#[test]
+fn without_the_api_server_a_dual_stack_service_keeps_both_families() {
+    use crate::cluster::protocol::{Hello, ProxiedPort, Workloads};
+
+    let port = |address: &str, backend: &str| ProxiedPort {
+        namespace: "kube-system".into(),
+        service: "kube-dns".into(),
+        port_name: "dns".into(),
+        address: address.parse().unwrap(),
+        proto: podpath_recording::Proto::UDP,
+        backends: vec![backend.parse().unwrap()],
+    };
+    let service_ports = vec![port("10.43.0.10:53", "10.42.0.5:5353"), port("[fd43::a]:53", "[fd42::5]:5353")];
+    let mut view = ClusterView::default();
+    view.add_nodes([("n", &Hello::default())]);
+    view.add_workloads("n", Workloads { pods: vec![vec![[10, 42, 0, 5].into()]], service_ports });
+
+    let request = Line::parse_from(["check", "dns"]).request;
+    let attempts = plan(&request, &view, Some(&["n".to_owned()].into())).unwrap().log.attempts;
+    let addresses: Vec<_> = attempts.iter().map(|attempt| attempt.destination.address.to_string()).collect();
+    assert_eq!(addresses, ["10.43.0.10:53", "[fd43::a]:53", "10.42.0.5:5353", "[fd42::5]:5353"]);
+    assert_eq!(attempts[2].destination.node.as_deref(), Some("n"));
 }

@@ -1,4 +1,4 @@
-//! Ctrl-C and its kin end the step that is under way, and not the process, which still has to clean up.
+//! SIGINT, SIGTERM and SIGHUP end the current step, and not the process, which still has to clean up.
 
 use anyhow::{Context, Result, bail};
 use tokio::signal::unix::{Signal, SignalKind, signal};

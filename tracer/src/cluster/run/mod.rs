@@ -1,43 +1,47 @@
-//! A check from start to end: reach the nodes, record while they connect, gather, and clean up whatever happens.
+//! A check from start to end: reach the nodes, record while they connect, collect the recordings, and clean up whatever happens.
 
-mod crew;
+mod agents;
 mod interrupt;
-mod reach;
+mod setup;
+mod survey;
 
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 
-use self::crew::Crew;
+use self::agents::Agents;
 use self::interrupt::Interrupt;
-use self::reach::Cluster;
+use self::setup::Cluster;
+pub use self::survey::survey;
 use super::folder::Folder;
-use super::plan::{Plan, plan};
+use super::plan::{CheckPlan, plan};
 use super::progress::Progress;
-use super::way::{Ledger, Payloads, ssh};
+use super::transport::{AgentBinaries, Cleanup, ssh};
 use super::{Access, Request, block_on};
-use crate::diagnose::check::Log;
-use crate::prose::counted;
 use crate::render;
+use podpath_analysis::diagnose::check::Log;
+use podpath_analysis::prose::counted;
 
 /// Fills `folder`, and returns the log that it put there.
 pub fn check(request: &Request, access: &Access, folder: &Folder) -> Result<Log> {
-    let payloads = Payloads::read(&access.agent_binary)?;
+    let binaries = AgentBinaries::read(&access.agent_binary)?;
     block_on(async {
-        let (mut interrupt, ledger, progress) =
-            (Interrupt::listen()?, Ledger::default(), Progress::default());
-        let mut crew = Crew::new(&progress);
+        let (mut interrupt, cleanup, progress) =
+            (Interrupt::listen()?, Cleanup::default(), Progress::default());
+        let mut agents = Agents::new(&progress);
         let checked = async {
             let ready = async {
                 let plan = match access.ssh.is_empty() {
-                    true => reach::by_pods(request, access, &payloads, &ledger, folder, &mut crew).await?,
-                    false => reach::by_ssh(request, access, &payloads, folder, &mut crew).await?,
+                    true => {
+                        setup::with_pods(request, access, &binaries, &cleanup, folder, &mut agents).await?
+                    }
+                    false => setup::with_ssh(request, access, &binaries, folder, &mut agents).await?,
                 };
-                crew.trace(&plan.selectors).await.map(|()| plan)
+                agents.trace(&plan.selectors).await.map(|()| plan)
             };
-            let Plan { mut log, .. } = interrupt.unless(ready).await??;
+            let CheckPlan { mut log, .. } = interrupt.unless(ready).await??;
             log.started = jiff::Timestamp::now();
-            let nodes = counted(crew.tracing() as u64, "node");
+            let nodes = counted(agents.tracing() as u64, "node");
             if request.passive {
                 let period = humantime::format_duration(request.duration);
                 progress.say(&format!("tracing on {nodes} for {period}, or until Ctrl-C"));
@@ -50,43 +54,46 @@ pub fn check(request: &Request, access: &Access, folder: &Folder) -> Result<Log>
                     "tracing on {nodes}, and making {}",
                     counted(log.attempts.len() as u64, "connection")
                 ));
-                interrupt.unless(crew.connect(&mut log.attempts)).await?;
+                interrupt.unless(agents.connect(&mut log.attempts)).await?;
             }
-            interrupt.unless(crew.gather(folder)).await??;
-            crew.account(&mut log);
-            folder.keep_log(&log).map(|()| log)
+            interrupt.unless(agents.collect_recordings(folder)).await??;
+            agents.log_failures(&mut log);
+            folder.save_log(&log).map(|()| log)
         };
         let checked = checked.await;
 
-        // A pod takes its agent along, and over ssh there is no pod.
-        let settled = async {
-            if !access.ssh.is_empty() {
-                crew.close().await;
-            }
-            Ok(ledger.settle().await?)
-        };
-        if let Err(error) = interrupt.unless(settled).await.flatten() {
-            let remedy = ledger.remedy().await;
-            if !remedy.is_empty() {
-                progress.say(&format!(
-                    "warning: could not remove podpath's pods: {error}\nThey end by themselves. The next check \
-                     removes them, as does: {remedy}"
-                ));
-            }
-        }
+        clean_up(access, &agents, &cleanup, &mut interrupt).await;
         checked
     })
 }
 
-/// What a check would make or run to reach the nodes.
+async fn clean_up(access: &Access, agents: &Agents<'_>, cleanup: &Cleanup, interrupt: &mut Interrupt) {
+    // Deleting a pod ends its agent. Over ssh there is no pod.
+    let cleaned = async {
+        if !access.ssh.is_empty() {
+            agents.close().await;
+        }
+        Ok(cleanup.delete_all().await?)
+    };
+    if let Err(error) = interrupt.unless(cleaned).await.flatten()
+        && let Some(manual_command) = cleanup.manual_command().await
+    {
+        agents.progress.say(&format!(
+            "warning: could not delete podpath's pods: {error}\nThey exit by themselves. The next check \
+                 deletes them, or run: {manual_command}"
+        ));
+    }
+}
+
+/// What a check would create or run to reach the nodes.
 pub fn dry_run(request: &Request, access: &Access) -> Result<String> {
     if !access.ssh.is_empty() {
-        return Ok(access.ssh.iter().map(|host| ssh::line(host) + "\n").collect());
+        return Ok(access.ssh.iter().map(|host| format!("{}\n", ssh::command_line(host))).collect());
     }
     block_on(async {
-        let cluster = Cluster::read(request, access).await?;
-        let plan = plan(request, &cluster.inventory, None)?;
-        let pods = cluster.pods(request, access, &plan);
+        let cluster = Cluster::read(&request.target, access).await?;
+        let plan = plan(request, &cluster.view, None)?;
+        let pods = cluster.pods(access, plan.nodes.len(), request.watch());
         let mut text = String::new();
         for node in &plan.nodes {
             let manifests =

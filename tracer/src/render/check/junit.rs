@@ -4,37 +4,43 @@ use std::io::{self, Write};
 
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 
-use super::{gaps, headline};
-use crate::diagnose::Report;
-use crate::diagnose::check::{Check, Grade, Trial};
-use crate::render::digest::Digest;
-use crate::render::{clean, text, words};
+use super::{gaps, heading, trial_status};
+use crate::render::groups::FlowGroups;
+use crate::render::junit::limit_case;
+use crate::render::overview::Overview;
+use crate::render::status::Status;
+use crate::render::{clean, phrases, text};
+use podpath_analysis::diagnose::Report;
+use podpath_analysis::diagnose::check::{Check, Grade, Trial};
 
-pub fn write(check: &Check, report: &Report, out: &mut impl Write) -> io::Result<()> {
+pub fn write(check: &Check, report: &Report, overview: &Overview, out: &mut impl Write) -> io::Result<()> {
     let mut trials: Vec<_> = check.trials.iter().collect();
     trials.sort_by_key(|trial| &trial.group);
     let mut junit = quick_junit::Report::new("podpath");
     for group in trials.chunk_by(|a, b| a.group == b.group) {
         let mut suite = TestSuite::new(&*clean(group.first().map_or("", |trial| &trial.group)));
         for trial in group {
-            suite.add_test_case(case(trial, report)?);
+            suite.add_test_case(case(trial, report, overview)?);
         }
         junit.add_test_suite(suite);
     }
 
-    // The whole may fail, or stay open, for reasons that no connection shows.
+    // The check may fail, or be inconclusive, for reasons that no connection shows.
     let lines = |lines: Vec<String>| lines.iter().map(|line| clean(line)).collect::<Vec<_>>().join("\n");
     let mut whole = status(check.result);
-    whole.set_message(&*clean(&headline(check))).set_description(lines(gaps(check).collect()));
+    whole
+        .set_message(&*clean(&heading(check, report, overview).text))
+        .set_description(lines(gaps(check).collect()));
     let mut suite = TestSuite::new("podpath check");
     suite.add_test_case(TestCase::new(&*clean(&check.target), whole));
+    suite.add_test_cases(overview.limits.iter().map(limit_case));
     let not_tested = check.not_tested.iter().map(|what| format!("Not tested: {what}"));
     suite.set_system_out(lines(gaps(check).chain(check.notes.iter().cloned()).chain(not_tested).collect()));
     junit.add_test_suite(suite);
     junit.serialize(out).map_err(io::Error::other)
 }
 
-/// What is open is an error, for a CI server takes a skipped test for a pass.
+/// An inconclusive result is an error, because a CI server counts a skipped test as passed.
 fn status(grade: Grade) -> TestCaseStatus {
     match grade {
         Grade::Passed => TestCaseStatus::success(),
@@ -43,21 +49,27 @@ fn status(grade: Grade) -> TestCaseStatus {
     }
 }
 
-fn case(trial: &Trial, report: &Report) -> io::Result<TestCase> {
+fn case(trial: &Trial, report: &Report, overview: &Overview) -> io::Result<TestCase> {
     let mut status = status(trial.result);
     status.set_message(&*clean(&trial.seen));
-    if let Some(flow) =
-        trial.flow.and_then(|place| report.flows.get(place)).filter(|_| trial.result != Grade::Passed)
-    {
-        let mut digest = Digest::new(1);
-        digest.add(flow);
-        for kind in digest.fates().into_iter().flat_map(|(_, kinds)| kinds) {
-            status.set_description(text::quoted(&digest, kind)?);
+    let flow = trial.flow.and_then(|index| report.flows.get(index));
+    let mut explanation = None;
+    if let Some(flow) = flow.filter(|_| trial_status(trial, report) != Status::Healthy) {
+        let mut groups = FlowGroups::new(1);
+        groups.add(flow);
+        for group in groups.by_verdict().into_iter().flat_map(|(_, members)| members) {
+            explanation = Some(text::quoted(&groups, overview, group)?);
         }
-        status.set_type(words::outcome(flow.verdict.outcome)).set_message(&*clean(&flow.verdict.summary));
+        status.set_type(phrases::outcome(flow.verdict.outcome)).set_message(&*clean(&flow.verdict.summary));
     }
     let target = format!("{} {}", trial.target, trial.address);
     let mut case = TestCase::new(&*clean(&format!("{} → {}", trial.client, target.trim_start())), status);
     case.set_classname(&*clean(&trial.group));
+    match explanation {
+        // A case that passed has no description.
+        Some(text) if trial.result == Grade::Passed => _ = case.set_system_out(text),
+        Some(text) => _ = case.status.set_description(text),
+        None => {}
+    }
     Ok(case)
 }

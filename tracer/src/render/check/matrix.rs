@@ -5,31 +5,43 @@ use std::io::{self, Write};
 
 use textwrap::core::display_width;
 
-use super::mark;
-use crate::diagnose::Report;
-use crate::diagnose::check::{Check, Expect, Grade, Trial};
-use crate::prose::counted;
-use crate::render::{Page, Tone, words};
+use super::{symbol, trial_status};
+use crate::render::status::Status;
+use crate::render::{Printer, Tone, phrases};
+use podpath_analysis::diagnose::Report;
+use podpath_analysis::diagnose::check::{Check, Expect, Grade, Trial};
+use podpath_analysis::prose::counted;
 
 /// Without `--verbose`, so many rows or columns are shown, the worst first.
-const SHOWN: usize = 16;
+const MAX_SHOWN: usize = 16;
 
-pub fn write(check: &Check, report: &Report, verbose: bool, page: &mut Page<impl Write>) -> io::Result<()> {
+pub fn write(
+    check: &Check,
+    report: &Report,
+    verbose: bool,
+    printer: &mut Printer<impl Write>,
+) -> io::Result<()> {
     let word = |trial: &Trial| match (trial.flow.and_then(|place| report.flows.get(place)), trial.result) {
         (None, _) => "not tried",
         (_, Grade::Passed) if check.expect == Expect::Denied => "denied",
+        (Some(flow), Grade::Passed) if flow.verdict.degraded.is_some() => Status::Degraded.name(),
         (_, Grade::Passed) => "",
-        (_, Grade::Failed) if check.expect == Expect::Denied => "got in",
+        (_, Grade::Failed) if check.expect == Expect::Denied => "got through",
         (Some(flow), Grade::Failed) if !flow.verdict.outcome.is_failure() => "failed",
-        (Some(flow), _) => words::outcome(flow.verdict.outcome),
+        (Some(flow), _) => phrases::outcome(flow.verdict.outcome),
     };
     for group in in_order(check.trials.iter().map(|trial| &trial.group)) {
         let trials: Vec<_> = check.trials.iter().filter(|trial| trial.group == *group).collect();
         let cells: BTreeMap<_, _> = trials.iter().map(|&it| ((label(it), it.client.clone()), it)).collect();
-        let (rows, hidden_rows) = shown(&trials, label, verbose);
-        let (columns, hidden_columns) = shown(&trials, |trial| trial.client.clone(), verbose);
+        // A Service stays ahead of its pods.
+        let has_service = trials.iter().any(|trial| trial.is_service);
+        let (rows, hidden_rows) = shown(&trials, report, label, has_service, verbose);
+        let (columns, hidden_columns) = shown(&trials, report, |trial| trial.client.clone(), false, verbose);
         let cell = |row: &String, column: &String| match cells.get(&(row.clone(), column.clone())) {
-            Some(trial) => (mark(trial.result).0, format!("{}{}", mark(trial.result).1, word(trial))),
+            Some(trial) => {
+                let status = trial_status(trial, report);
+                (status.tone(), symbol(status) + word(trial))
+            }
             None => (Tone::Faint, "·".to_owned()),
         };
         let column = |client: &String| {
@@ -40,18 +52,18 @@ pub fn write(check: &Check, report: &Report, verbose: bool, page: &mut Page<impl
         let labels =
             Column::new([(Tone::Faint, "to \\ from".to_owned())].into_iter().chain(labels).collect());
 
-        page.paragraph(0, Tone::Strong, group)?;
-        table(page, &labels, &columns.iter().map(column).collect::<Vec<_>>())?;
+        printer.paragraph(0, Tone::Strong, group)?;
+        table(printer, &labels, &columns.iter().map(column).collect::<Vec<_>>())?;
         for (count, noun) in [(hidden_rows, "more target"), (hidden_columns, "more client")] {
             if count > 0 {
-                page.paragraph(
+                printer.paragraph(
                     2,
                     Tone::Faint,
                     &format!("… and {}; --verbose shows all.", counted(count as u64, noun)),
                 )?;
             }
         }
-        page.blank()?;
+        printer.blank()?;
     }
     Ok(())
 }
@@ -66,20 +78,25 @@ fn in_order<T: Ord + Clone>(items: impl Iterator<Item = T>) -> Vec<T> {
 }
 
 /// The rows or the columns to show, and how many are left out.
-fn shown(trials: &[&Trial], key: impl Fn(&Trial) -> String, verbose: bool) -> (Vec<String>, usize) {
+fn shown(
+    trials: &[&Trial],
+    report: &Report,
+    key: impl Fn(&Trial) -> String,
+    keep_order: bool,
+    verbose: bool,
+) -> (Vec<String>, usize) {
     let mut all = in_order(trials.iter().map(|trial| key(trial)));
-    // A Service stays ahead of its pods.
-    if !all.iter().any(|name| name.starts_with("svc/")) {
+    if !keep_order {
         all.sort();
     }
-    if verbose || all.len() <= SHOWN {
+    if verbose || all.len() <= MAX_SHOWN {
         return (all, 0);
     }
     let mut worst_first = trials.to_vec();
-    worst_first.sort_by_key(|trial| trial.result);
+    worst_first.sort_by_key(|trial| trial_status(trial, report));
     let mut chosen = in_order(worst_first.into_iter().map(key));
-    chosen.truncate(SHOWN);
-    (chosen, all.len() - SHOWN)
+    chosen.truncate(MAX_SHOWN);
+    (chosen, all.len() - MAX_SHOWN)
 }
 
 struct Column {
@@ -94,12 +111,12 @@ impl Column {
 }
 
 /// The columns that the page has no room for go in a further table.
-fn table(page: &mut Page<impl Write>, labels: &Column, mut columns: &[Column]) -> io::Result<()> {
+fn table(printer: &mut Printer<impl Write>, labels: &Column, mut columns: &[Column]) -> io::Result<()> {
     while !columns.is_empty() {
         let mut used = labels.width;
         let fits = |column: &&Column| {
             used += column.width;
-            used <= page.width()
+            used <= printer.width()
         };
         let now;
         (now, columns) = columns.split_at(columns.iter().take_while(fits).count().max(1));
@@ -112,7 +129,7 @@ fn table(page: &mut Page<impl Write>, labels: &Column, mut columns: &[Column]) -
             let mut spans = vec![(Tone::Plain, "  ")];
             spans.extend(cells.iter().map(|(tone, text)| (*tone, text.as_str())));
             spans.last_mut().into_iter().for_each(|(_, text)| *text = text.trim_end());
-            page.line(&spans)?;
+            printer.line(&spans)?;
         }
     }
     Ok(())

@@ -3,13 +3,13 @@
 use foldhash::HashMap;
 use maud::{Markup, html};
 
-use super::{Entry, Group, mark, tone};
-use crate::prose::{counted, number};
-use crate::render::words;
+use super::{Entry, Section, symbol, tone};
+use crate::render::phrases;
+use podpath_analysis::prose::{counted, number};
 
 /// Past these, a table says less than the list of flows. The failures get their places first.
-const MOST_CLIENTS: usize = 16;
-const MOST_TARGETS: usize = 40;
+const MAX_CLIENTS: usize = 16;
+const MAX_TARGETS: usize = 40;
 
 struct Cell<'a> {
     /// The first entry, which is the worst.
@@ -19,14 +19,14 @@ struct Cell<'a> {
     all: u64,
 }
 
-pub fn matrix(groups: &[Group<'_>]) -> Markup {
+pub fn matrix(sections: &[Section<'_>]) -> Markup {
     let (mut clients, mut targets, mut left_out) = (Vec::new(), Vec::new(), 0);
     let mut cells: HashMap<(String, String), Cell<'_>> = HashMap::default();
-    for entry in groups.iter().flat_map(|group| &group.entries) {
-        let (client, target) = (words::client(&entry.kind.flow), words::target(&entry.kind.flow));
+    for entry in sections.iter().flat_map(|section| &section.entries) {
+        let (client, target) = (phrases::client(&entry.group.flow), phrases::target(&entry.group.flow));
         let fits = |names: &[String], name, most| names.len() < most || names.contains(name);
-        if !fits(&clients, &client, MOST_CLIENTS) || !fits(&targets, &target, MOST_TARGETS) {
-            left_out += entry.kind.count;
+        if !fits(&clients, &client, MAX_CLIENTS) || !fits(&targets, &target, MAX_TARGETS) {
+            left_out += entry.group.count;
             continue;
         }
         for (names, name) in [(&mut clients, &client), (&mut targets, &target)] {
@@ -35,8 +35,8 @@ pub fn matrix(groups: &[Group<'_>]) -> Markup {
             }
         }
         let cell = cells.entry((client, target)).or_insert(Cell { worst: entry, alike: 0, all: 0 });
-        cell.all += entry.kind.count;
-        cell.alike += if entry.outcome() == cell.worst.outcome() { entry.kind.count } else { 0 };
+        cell.all += entry.group.count;
+        cell.alike += if entry.outcome() == cell.worst.outcome() { entry.group.count } else { 0 };
     }
     clients.sort();
     html! {
@@ -66,9 +66,9 @@ pub fn matrix(groups: &[Group<'_>]) -> Markup {
 fn cell(cell: Option<&Cell<'_>>) -> Markup {
     let Some(&Cell { worst, alike, all }) = cell else { return html! { td.faint title="no flow" { "·" } } };
     html! {
-        td class=(tone(worst.outcome())) {
-            a href={ "#" (worst.anchor()) } title=(words::fate(&worst.kind.flow.verdict)) {
-                (mark(worst.outcome())) " " (words::outcome(worst.outcome()))
+        td class=(tone(worst.status())) {
+            a href={ "#" (worst.anchor()) } title=(phrases::verdict(&worst.group.flow.verdict)) {
+                (symbol(worst.status())) " " (worst.outcome())
             }
             @if all > 1 {
                 " " span.faint { @if alike < all { (number(alike)) " of " } @else { "all " } (number(all)) }

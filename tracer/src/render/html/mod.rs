@@ -1,10 +1,12 @@
 //! One self-contained page, for the colleague who was not there: the verdicts and their fixes, the matrix of
-//! clients and targets, and a picture of each kind of flow. Only the filter needs a script.
+//! clients and targets, and a diagram of each group of flows. Only the filter needs a script.
 
+mod charts;
+mod diagram;
 mod flow;
 mod matrix;
-mod picture;
-mod route;
+mod paths;
+mod svg;
 
 use std::collections::BTreeSet;
 use std::io::{self, Write};
@@ -15,31 +17,39 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 use sha2::{Digest as _, Sha256};
 
 use self::flow::Shown;
-use super::digest::{Digest, Kind};
-use super::{Options, clean, words};
-use crate::diagnose::{Outcome, Report};
-use crate::prose::{counted, number};
+use super::groups::{FlowGroup, FlowGroups};
+use super::heading::Heading;
+use super::overview::Overview;
+use super::status::Status;
+use super::{Options, clean, phrases};
+use podpath_analysis::diagnose::{Outcome, Report};
+use podpath_analysis::prose::{counted, number};
 
 const STYLE: &str = include_str!("page.css");
 const SCRIPT: &str = include_str!("page.js");
 
-/// Kinds of flow with a picture. Further ones get a line each, so that a port scan stays quick to open.
-const PICTURES: usize = 300;
+/// Groups of flows with a diagram. Further ones get a line each, so that a port scan stays quick to open.
+const MAX_DIAGRAMS: usize = 300;
 /// How many faults lead the page, and how many clients, targets and fixes each names.
-const FAULTS: usize = 12;
-const NAMED: usize = 4;
+const MAX_FAULTS: usize = 12;
+const MAX_NAMED: usize = 4;
 
-/// A kind of flow, as the page lists it.
+/// A group of flows, as the page lists it.
 struct Entry<'a> {
     id: usize,
-    kind: &'a Kind,
-    /// All the entries of its group have its clause, so that the group's title can have it.
-    is_typical: bool,
+    group: &'a FlowGroup,
+    /// All the entries of its section have the same clause, so the section's title can show it.
+    has_shared_clause: bool,
 }
 
 impl Entry<'_> {
-    fn outcome(&self) -> Outcome {
-        self.kind.flow.verdict.outcome
+    fn status(&self) -> Status {
+        self.group.status()
+    }
+
+    /// As the filter and the matrix name it.
+    fn outcome(&self) -> &'static str {
+        phrases::outcome_of(&self.group.flow.verdict)
     }
 
     fn anchor(&self) -> String {
@@ -47,37 +57,42 @@ impl Entry<'_> {
     }
 }
 
-/// The entries that met one fate, and the flows for which the digest had no room.
-struct Group<'a> {
+/// The entries that share a verdict, and the number of further flows that are not listed.
+struct Section<'a> {
     entries: Vec<Entry<'a>>,
     unlisted: u64,
 }
 
-impl Group<'_> {
+impl Section<'_> {
     /// What holds for all of its entries.
-    fn shared_reasons(&self) -> Vec<String> {
+    fn shared_reasons(&self, overview: &Overview) -> Vec<String> {
         let mut each =
-            self.entries.iter().map(|entry| words::reasons(&entry.kind.flow.verdict).collect::<Vec<_>>());
+            self.entries.iter().map(|entry| phrases::reasons(&entry.group.flow.verdict).collect::<Vec<_>>());
         let first = each.next().unwrap_or_default();
-        each.fold(first, |shared, own| shared.into_iter().filter(|reason| own.contains(reason)).collect())
+        let mut shared =
+            each.fold(first, |shared, own| shared.into_iter().filter(|it| own.contains(it)).collect());
+        shared.extend(self.entries.first().and_then(|entry| overview.difference(&entry.group.flow.verdict)));
+        shared
     }
 }
 
 /// `manifests` are what `-o fix` prints.
 pub fn write(
-    digest: &Digest,
+    groups: &FlowGroups,
+    overview: &Overview,
     report: &Report,
     manifests: &str,
     options: &Options,
     out: &mut impl Write,
 ) -> io::Result<()> {
     let mut ids = 1..;
-    let groups: Vec<_> = (digest.fates().into_iter())
-        .map(|(fate, kinds)| {
-            let is_typical =
-                kinds.array_windows().all(|[a, b]| a.flow.verdict.clause == b.flow.verdict.clause);
-            let entries = kinds.into_iter().zip(&mut ids).map(|(kind, id)| Entry { id, kind, is_typical });
-            Group { entries: entries.collect(), unlisted: fate.unlisted }
+    let sections: Vec<_> = (groups.by_verdict().into_iter())
+        .map(|(same_verdict, members)| {
+            let has_shared_clause =
+                members.array_windows().all(|[a, b]| a.flow.verdict.clause == b.flow.verdict.clause);
+            let entries =
+                members.into_iter().zip(&mut ids).map(|(group, id)| Entry { id, group, has_shared_clause });
+            Section { entries: entries.collect(), unlisted: same_verdict.unlisted }
         })
         .collect();
     let hash = |text| STANDARD.encode(Sha256::digest(text));
@@ -86,7 +101,8 @@ pub fn write(
         hash(STYLE),
         hash(SCRIPT)
     );
-    let (outcome, title) = options.title.clone().unwrap_or_else(|| title(digest));
+    let Heading { status, text: title } =
+        options.heading.clone().unwrap_or_else(|| Heading::of(groups, overview));
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -94,22 +110,32 @@ pub fn write(
                 meta charset="utf-8";
                 meta http-equiv="Content-Security-Policy" content=(policy);
                 meta name="viewport" content="width=device-width, initial-scale=1";
-                title { "podpath: " (title) }
+                title { (title) " · podpath" }
                 style { (PreEscaped(STYLE)) }
             }
             body {
                 header {
-                    h1 class=(tone(outcome)) { (mark(outcome)) " " (title) }
-                    p.faint { (words::recorded(&report.nodes)) " " (period(&groups).unwrap_or_default()) }
+                    h1 class=(tone(status)) { (symbol(status)) " " (title) }
+                    p.faint { (phrases::recorded(&report.nodes)) " " (period(&sections).unwrap_or_default()) }
                 }
                 main {
-                    (verdicts(&groups, manifests))
-                    @for warning in &report.warnings { p.box.unsure { strong { "Warning: " } (warning) } }
-                    @if groups.is_empty() {
-                        @for tip in words::IF_NOTHING_MATCHED { p { (prose(tip)) } }
+                    (verdicts(&sections, overview, manifests))
+                    @if !report.warnings.is_empty() {
+                        aside.box.unsure #warnings {
+                            strong { (counted(report.warnings.len() as u64, "warning")) }
+                            ul { @for warning in &report.warnings { li { (warning) } } }
+                        }
+                    }
+                    @if sections.is_empty() {
+                        @for tip in phrases::IF_NOTHING_MATCHED { p { (tip) } }
                     } @else {
-                        (matrix::matrix(&groups))
-                        (flows(digest, &groups))
+                        (matrix::matrix(&sections))
+                        (charts::section(&overview.timeline))
+                        (flows(groups, overview, &sections))
+                        (paths::section(&report.paths))
+                    }
+                    @if !report.notes.is_empty() {
+                        section #notes { h2 { "Notes" } ul { @for note in &report.notes { li { (note) } } } }
                     }
                     (nodes(report))
                 }
@@ -122,58 +148,41 @@ pub fn write(
     page.0.split('\n').try_for_each(|line| writeln!(out, "{}", clean(line)))
 }
 
-fn title(digest: &Digest) -> (Outcome, String) {
-    let count = |wanted: fn(Outcome) -> bool| -> u64 {
-        digest.outcomes.iter().filter(|&(&outcome, _)| wanted(outcome)).map(|(_, count)| count).sum()
-    };
-    let all = counted(digest.total(), "flow");
-    match (count(Outcome::is_failure), count(|outcome| outcome == Outcome::Unknown)) {
-        _ if digest.total() == 0 => (Outcome::Unknown, "No flow matched, so there is no verdict".to_owned()),
-        (0, 0) => (Outcome::Delivered, format!("No fault found: {all} delivered")),
-        (0, unknown) => (Outcome::Unknown, format!("Inconclusive: {} of {all} unknown", number(unknown))),
-        (failed, _) => (Outcome::Dropped, format!("{} of {all} failed", number(failed))),
+fn period(sections: &[Section<'_>]) -> Option<String> {
+    let members = || sections.iter().flat_map(|section| &section.entries).map(|entry| entry.group);
+    Some(phrases::period(
+        members().map(|group| group.first_seen).min()?,
+        members().map(|group| group.last_seen).max()?,
+    ))
+}
+
+fn tone(status: Status) -> &'static str {
+    match status {
+        Status::Healthy => "good",
+        Status::Unknown | Status::Degraded => "unsure",
+        Status::Failed => "bad",
     }
 }
 
-fn period(groups: &[Group<'_>]) -> Option<String> {
-    let kinds = || groups.iter().flat_map(|group| &group.entries).map(|entry| entry.kind);
-    Some(words::period(kinds().map(|kind| kind.first_seen).min()?, kinds().map(|kind| kind.last_seen).max()?))
+fn symbol(status: Status) -> Markup {
+    html! { span.symbol aria-hidden="true" { (status.symbol()) } }
 }
 
-fn tone(outcome: Outcome) -> &'static str {
-    match outcome {
-        Outcome::Delivered => "good",
-        Outcome::Unknown => "unsure",
-        _ => "bad",
-    }
-}
-
-fn mark(outcome: Outcome) -> Markup {
-    html! { span.mark aria-hidden="true" { (words::mark(outcome)) } }
-}
-
-/// A sentence, with what stands in backticks as code.
-fn prose(text: &str) -> Markup {
-    let paired = text.matches('`').count().is_multiple_of(2);
-    html! {
-        @for (place, part) in text.split(|c| c == '`' && paired).enumerate() {
-            @if place % 2 == 1 { code { (part) } } @else { (part) }
-        }
-    }
-}
-
-fn verdicts(groups: &[Group<'_>], manifests: &str) -> Markup {
-    let led = groups.iter().filter_map(|group| Some((group, group.entries.first()?)));
-    let faults: Vec<_> = led.filter(|(_, first)| first.outcome() != Outcome::Delivered).collect();
+fn verdicts(sections: &[Section<'_>], overview: &Overview, manifests: &str) -> Markup {
+    let with_first = sections.iter().filter_map(|section| Some((section, section.entries.first()?)));
+    let faults: Vec<_> = with_first.filter(|(_, first)| first.status() != Status::Healthy).collect();
     html! {
         section #verdicts aria-label="Verdicts" {
-            @for (group, first) in faults.iter().take(FAULTS) { (fault(group, first)) }
-            @if faults.len() > FAULTS {
-                p { "… and " (counted((faults.len() - FAULTS) as u64, "further fault")) ", among the flows below." }
+            @for (section, first) in faults.iter().take(MAX_FAULTS) { (fault(section, first, overview)) }
+            @if faults.len() > MAX_FAULTS {
+                p { "… and " (counted((faults.len() - MAX_FAULTS) as u64, "other fault")) ", among the flows below." }
+            }
+            @for result in &overview.limits {
+                p.limit.box[result.exceeded].bad[result.exceeded].faint[!result.exceeded] { (phrases::sentence(&result.summary)) }
             }
             @if !manifests.is_empty() {
                 details.box #manifests {
-                    summary { "The NetworkPolicy that admits the denied flows, for " code { "kubectl apply -f -" } }
+                    summary { "The NetworkPolicy that allows the denied flows, for " code { "kubectl apply -f -" } }
                     pre.copy { (manifests) }
                 }
             }
@@ -181,49 +190,56 @@ fn verdicts(groups: &[Group<'_>], manifests: &str) -> Markup {
     }
 }
 
-fn fault(group: &Group<'_>, first: &Entry<'_>) -> Markup {
-    let (flow, verdict) = (&first.kind.flow, &first.kind.flow.verdict);
-    let more = group.entries.iter().skip(NAMED).map(|entry| entry.kind.count).sum::<u64>() + group.unlisted;
-    let verdicts = || group.entries.iter().map(|entry| &entry.kind.flow.verdict);
-    let mut fate = if first.is_typical { words::fate_in_full(flow) } else { words::fate(verdict) };
-    fate.get_mut(..1).into_iter().for_each(str::make_ascii_uppercase);
-    let mut said = BTreeSet::new();
-    let fixes = verdicts().filter(|it| it.fix.is_some() && said.insert((&it.fix, &it.fix_node))).take(NAMED);
+fn fault(section: &Section<'_>, first: &Entry<'_>, overview: &Overview) -> Markup {
+    let (flow, verdict) = (&first.group.flow, &first.group.flow.verdict);
+    let more =
+        section.entries.iter().skip(MAX_NAMED).map(|entry| entry.group.count).sum::<u64>() + section.unlisted;
+    let verdicts = || section.entries.iter().map(|entry| &entry.group.flow.verdict);
+    let result =
+        if first.has_shared_clause { phrases::verdict_in_full(flow) } else { phrases::verdict(verdict) };
+    // The summary of a degraded flow has its own numbers, so no other flow shares it.
+    let own = verdict.degraded.iter().map(|degraded| phrases::sentence(&degraded.summary));
+    let mut reasons: Vec<_> = own.chain(section.shared_reasons(overview)).collect();
+    reasons.dedup();
+    let mut printed = BTreeSet::new();
+    let fixes = verdicts()
+        .filter(|it| phrases::fix(it).is_some_and(|fix| printed.insert((&fix.advice, &fix.commands))))
+        .take(MAX_NAMED);
     html! {
-        article.box.fault.(tone(verdict.outcome)) {
-            h2 { (prose(&fate)) }
+        article.box.fault.(tone(first.status())) {
+            h2 { (phrases::capitalised(&result)) }
             ul {
-                @for entry in group.entries.iter().take(NAMED) {
-                    li { a href={ "#" (entry.anchor()) } { (words::way(&entry.kind.flow)) } }
+                @for entry in section.entries.iter().take(MAX_NAMED) {
+                    li { a href={ "#" (entry.anchor()) } { (phrases::client_to_server(&entry.group.flow)) } }
                 }
                 @if more > 0 { li.faint { "… and " (counted(more, "more flow")) } }
             }
             dl {
-                (flow::why(group.shared_reasons()))
+                (flow::why(reasons))
                 @for verdict in fixes { (flow::fix(verdict)) }
                 @if let Some(weakest) = verdicts().map(|verdict| verdict.evidence).max() {
-                    dt { "Basis" } dd.faint { (words::evidence(weakest)) }
+                    dt { "Basis" } dd.faint { (phrases::evidence(weakest)) }
                 }
             }
         }
     }
 }
 
-fn flows(digest: &Digest, groups: &[Group<'_>]) -> Markup {
-    let entries = || groups.iter().flat_map(|group| &group.entries);
-    let nodes: BTreeSet<&str> = entries().flat_map(|entry| flow::nodes(&entry.kind.flow)).collect();
+fn flows(groups: &FlowGroups, overview: &Overview, sections: &[Section<'_>]) -> Markup {
+    let entries = || sections.iter().flat_map(|section| &section.entries);
+    let nodes: BTreeSet<&str> = entries().flat_map(|entry| flow::nodes(&entry.group.flow)).collect();
     let nodes: Vec<&str> = nodes.into_iter().collect();
-    let pictures = (PICTURES / groups.len().max(1)).max(1);
+    let diagrams = (MAX_DIAGRAMS / sections.len().max(1)).max(1);
     html! {
         section #flows {
             h2 { "Flows" }
             form #filter hidden {
                 fieldset {
                     legend { "Outcome" }
-                    @for (&outcome, &count) in &digest.outcomes {
+                    @for (outcome, count) in filter_choices(groups) {
                         label {
-                            input type="checkbox" name="outcome" value=(words::outcome(outcome)) checked;
-                            " " (words::outcome(outcome)) " " span.faint { (number(count)) }
+                            input type="checkbox" name="outcome" value=(outcome) checked;
+                            " " (outcome) " " span.faint { (number(count)) }
                         }
                     }
                 }
@@ -236,23 +252,30 @@ fn flows(digest: &Digest, groups: &[Group<'_>]) -> Markup {
                 }
                 output.faint aria-live="polite" {}
             }
-            @for (rank, group) in groups.iter().enumerate() {
-                @let has_card = rank < FAULTS && group.entries.iter().any(|it| it.outcome() != Outcome::Delivered);
-                @let said = if has_card { group.shared_reasons() } else { Vec::new() };
-                @for (place, entry) in group.entries.iter().enumerate() {
+            @for (rank, section) in sections.iter().enumerate() {
+                @let has_card = rank < MAX_FAULTS && section.entries.iter().any(|it| it.status() != Status::Healthy);
+                @let printed = if has_card { section.shared_reasons(overview) } else { Vec::new() };
+                @for (place, entry) in section.entries.iter().enumerate() {
                     @let shown = match place {
-                        _ if place >= pictures || rank >= PICTURES => Shown::Line,
-                        0 if has_card || rank == 0 || (rank < FAULTS && !entry.kind.flow.verdict.why.is_empty()) => Shown::Open,
+                        _ if place >= diagrams || rank >= MAX_DIAGRAMS => Shown::Line,
+                        0 if has_card || rank == 0 || (rank < MAX_FAULTS && !entry.group.flow.verdict.remarks.is_empty()) => Shown::Open,
                         _ => Shown::Folded,
                     };
-                    (flow::entry(digest, entry, &nodes, shown, has_card.then_some(&said)))
+                    (flow::entry(groups, overview, entry, &nodes, shown, has_card.then_some(&printed)))
                 }
-                @if group.unlisted > 0 {
-                    p.faint { "… and " (counted(group.unlisted, "more flow")) " with that verdict; -o json lists them." }
+                @if section.unlisted > 0 {
+                    p.faint { "… and " (counted(section.unlisted, "more flow")) " with that verdict; -o json lists them." }
                 }
             }
         }
     }
+}
+
+/// Each outcome with its number of flows. Degraded flows are a choice of their own.
+fn filter_choices(groups: &FlowGroups) -> impl Iterator<Item = (&'static str, u64)> {
+    let not_delivered = groups.outcomes.iter().filter(|&(&outcome, _)| outcome != Outcome::Delivered);
+    let delivered = groups.statuses.range(Status::Degraded..).map(|(status, &count)| (status.name(), count));
+    not_delivered.map(|(&outcome, &count)| (phrases::outcome(outcome), count)).chain(delivered)
 }
 
 fn nodes(report: &Report) -> Markup {

@@ -11,7 +11,7 @@ function applyFilter() {
     flow.hidden = !(onNode && outcomes.includes(flow.dataset.outcome));
   }
   const shown = flows.filter((flow) => !flow.hidden).length;
-  filter.querySelector("output").value = shown < flows.length ? `${shown} of ${flows.length} kinds shown` : "";
+  filter.querySelector("output").value = shown < flows.length ? `${shown} of ${flows.length} groups shown` : "";
 }
 
 // A link must lead somewhere, also to a flow that is folded or filtered away.

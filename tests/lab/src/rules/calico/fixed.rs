@@ -49,10 +49,7 @@ impl Felix<'_> {
                 self.chain(table, &format!("cali-{chain}"), []);
             }
         }
-        let loopback =
-            self.family.pick(std::net::Ipv4Addr::LOCALHOST.into(), std::net::Ipv6Addr::LOCALHOST.into());
-        let own = [loopback, self.node.ip(self.family), self.node.tunnel_ip(self.family)];
-        self.set("this-host", Set::Addresses(own.into()));
+        self.this_host();
         self.raw();
         self.mangle();
         self.nat();
@@ -108,7 +105,31 @@ impl Felix<'_> {
             Action::jump("cali-to-host-endpoint").when([Dnat(true)]),
             if_accepted(Return).note(HOST_ENDPOINT_ACCEPTED),
         ];
-        self.chain("mangle", "cali-POSTROUTING", postrouting);
+        let dscp = self.since(Calico::V3_32).then(|| self.dscp_jump());
+        self.chain("mangle", "cali-POSTROUTING", dscp.into_iter().chain(postrouting));
+    }
+
+    fn dscp_jump(&mut self) -> Rule {
+        self.chain("mangle", "cali-egress-dscp", []);
+        let (marked, pools) = (self.set("dscp-src-net", Set::Networks([].into())), self.all_pools());
+        let leaving =
+            [InSet(Source, marked), NotInSet(Destination, pools), NotInSet(Destination, self.this_host())];
+        Action::jump("cali-egress-dscp").when(leaving).note("set dscp for traffic leaving cluster.")
+    }
+
+    fn this_host(&mut self) -> String {
+        let loopback =
+            self.family.pick(std::net::Ipv4Addr::LOCALHOST.into(), std::net::Ipv6Addr::LOCALHOST.into());
+        let own = [loopback, self.node.ip(self.family), self.node.tunnel_ip(self.family)];
+        self.set("this-host", Set::Addresses(own.into()))
+    }
+
+    fn pools(&mut self, id: &str) -> String {
+        self.set(id, Set::Networks([self.cluster.pod_range[self.family].to_string()].into()))
+    }
+
+    fn all_pools(&mut self) -> String {
+        self.pools(if self.since(Calico::V3_32) { "network-ip-pools" } else { "all-ipam-pools" })
     }
 
     fn nat(&mut self) {
@@ -117,11 +138,7 @@ impl Felix<'_> {
 
         let mut outgoing = None;
         if self.cluster.wiring.cni == Cni::Calico {
-            let pools = || Set::Networks([self.cluster.pod_range[self.family].to_string()].into());
-            let (masqueraded, all) = (pools(), pools());
-            let masqueraded = self.set("masq-ipam-pools", masqueraded);
-            let all =
-                self.set(if self.since(Calico::V3_32) { "network-ip-pools" } else { "all-ipam-pools" }, all);
+            let (masqueraded, all) = (self.pools("masq-ipam-pools"), self.all_pools());
             outgoing = Some(Masquerade.when([InSet(Source, masqueraded), NotInSet(Destination, all)]));
         }
         self.chain("nat", "cali-nat-outgoing", outgoing);
@@ -182,8 +199,10 @@ impl Felix<'_> {
         let (packet, set, notes) = match self.encapsulation() {
             Encapsulation::Vxlan { port, .. } => {
                 let kind = format!("{} VXLAN packets", self.family.pick("IPv4", "IPv6"));
-                let packet =
-                    vec![Match::Proto(Protocol::Udp), Match::Ports(Protocol::Udp, vec![(port, port)])];
+                let packet = vec![
+                    Match::Proto(Protocol::Udp),
+                    Match::Ports(Destination, Protocol::Udp, vec![(port, port)]),
+                ];
                 let notes = [
                     format!("Allow {kind} from allowed hosts"),
                     format!("Drop {kind} from non-allowed hosts"),

@@ -2,24 +2,28 @@
 
 mod endpoint;
 mod fixed;
+mod host;
 mod output;
 mod policy;
 mod rule;
-mod selector;
+mod tiers;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use anyhow::Result;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use sha2::{Digest, Sha224, Sha256};
 
 use self::rule::Rule;
+use super::policy::{self as policies, Endpoint, Tier};
 use super::ruleset::Ruleset;
 use crate::{Backend, Calico, Cluster, Family, Node, Protocol};
 
 const ACCEPT: u32 = 0x10000;
 const PASS: u32 = 0x20000;
+const DROP: u32 = 0x40000;
 
 /// A table's name and a chain's.
 type ChainKey = (&'static str, String);
@@ -30,11 +34,13 @@ enum Set {
     Ports(BTreeSet<(IpAddr, Protocol, u16)>),
 }
 
-/// One family's rules, before they are spelt for a backend.
+/// One family's rules, before they are rendered for a backend.
 struct Felix<'a> {
     cluster: &'a Cluster,
     node: &'a Node,
     family: Family,
+    tiers: &'a [Tier],
+    endpoints: &'a [Endpoint<'a>],
     chains: BTreeMap<ChainKey, Vec<Rule>>,
     /// Rules for the top and for the end of built-in chains: table, chain and rule.
     first: Vec<(&'static str, &'static str, Rule)>,
@@ -44,15 +50,21 @@ struct Felix<'a> {
     maps: BTreeMap<String, Vec<(String, String)>>,
 }
 
-pub(super) fn render(cluster: &Cluster, node: &Node, family: Family, ruleset: &mut Ruleset) {
-    let (chains, sets, maps) = Default::default();
-    let mut felix = Felix { cluster, node, family, chains, first: Vec::new(), last: Vec::new(), sets, maps };
+pub(super) fn render(cluster: &Cluster, node: &Node, family: Family, ruleset: &mut Ruleset) -> Result<()> {
+    let (tiers, endpoints) = (&policies::tiers(cluster)?, &Endpoint::all(cluster)?);
+    let (chains, first, last, sets, maps) = Default::default();
+    let mut felix = Felix { cluster, node, family, tiers, endpoints, chains, first, last, sets, maps };
     felix.fixed_chains();
-    felix.endpoints();
+    felix.pod_endpoints();
+    felix.host_endpoints();
     match cluster.backend {
         Backend::Nftables => felix.write_nftables(ruleset),
         Backend::Legacy | Backend::Nft => felix.write_iptables(ruleset),
     }
+    if felix.since(Calico::V3_32) && family == Family::V4 {
+        felix.write_arp_table(ruleset);
+    }
+    Ok(())
 }
 
 impl Felix<'_> {

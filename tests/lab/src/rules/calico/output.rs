@@ -8,6 +8,7 @@ use super::rule::{Rule, nft_set_name};
 use super::{Felix, Set};
 use crate::rules::kube_proxy_nft::collection;
 use crate::rules::ruleset::{IpSet, Ruleset, comment};
+use crate::wiring::veth_name;
 
 /// The native table's base chains: the iptables table and chain that each stands for, its type and its priority.
 const BASE_CHAINS: [(&str, &str, &str, i32); 14] = [
@@ -45,9 +46,14 @@ impl<'a> Tags<'a> {
     }
 
     fn iptables(&mut self, rule: &Rule) -> String {
-        let note = rule.comment.as_deref().map(|text| comment(text) + " ").unwrap_or_default();
+        let note: String = rule.comments.iter().map(|text| comment(&format!("{text:.255}")) + " ").collect();
         let text = note + &rule.iptables();
         format!("{} {text}", comment(&self.next(&text)))
+    }
+
+    fn nftables(&mut self, text: &str, comments: &[String]) -> String {
+        let note = format!("{}; {}", self.next(text), comments.join(" "));
+        format!("{text} comment \"{:.128}\"\n", note.trim_end())
     }
 }
 
@@ -113,6 +119,28 @@ impl Felix<'_> {
         ruleset.nftables.insert(format!("{} calico", self.family.pick("ip", "ip6")), body);
     }
 
+    /// Drops an ARP reply that would tell a pod that its own address is taken. It is native in each backend.
+    pub(super) fn write_arp_table(&self, ruleset: &mut Ruleset) {
+        let chain = |name: &str, head: &str, rule: &str| {
+            format!("chain filter-{name} {{\n{head}{}}}\n", Tags::new(name).nftables(rule, &[]))
+        };
+        let (mut body, mut elements) = (String::new(), Vec::new());
+        for pod in self.cluster.pods_on(self.node) {
+            let (device, ip) = (veth_name(self.cluster, pod), pod.address.v4);
+            let rule = format!("oifname \"{device}\" arp operation reply arp saddr ip {ip} counter drop");
+            body += &chain(&format!("cali-arp-{device}"), "", &rule);
+            elements.push(format!("\"{device}\" : goto filter-cali-arp-{device}"));
+        }
+        body += &collection("map filter-cali-arp-dispatch", "ifname : verdict", &elements);
+        body += &chain("cali-arp-dispatch", "", "oifname vmap @filter-cali-arp-dispatch");
+        body += &chain(
+            "OUTPUT",
+            "type filter hook output priority 0;\n",
+            "counter jump filter-cali-arp-dispatch",
+        );
+        ruleset.nftables.insert("arp calico-arp".into(), body);
+    }
+
     fn nft_chain<'r>(
         &self,
         table: &str,
@@ -122,11 +150,7 @@ impl Felix<'_> {
     ) -> String {
         let name = format!("{table}-{chain}");
         let mut tags = Tags::new(&name);
-        let rules = rules.map(|rule| {
-            let text = rule.nftables(table, self.family);
-            let note = format!("{}; {}", tags.next(&text), rule.comment.as_deref().unwrap_or_default());
-            format!("{text} comment \"{:.128}\"\n", note.trim_end())
-        });
+        let rules = rules.map(|rule| tags.nftables(&rule.nftables(table, self.family), &rule.comments));
         format!("chain {name} {{\n{head}{}}}\n", rules.collect::<String>())
     }
 }

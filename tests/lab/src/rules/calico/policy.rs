@@ -1,218 +1,176 @@
-//! A NetworkPolicy as Calico's chain of allow rules.
-
-use std::collections::BTreeMap;
+//! A policy as a chain of rules that set the accept, pass or drop mark.
 
 use ipnet::IpNet;
-use serde_json::Value;
 
 use super::rule::{Action, End, Match, Rule};
-use super::selector::{self, list};
-use super::{ACCEPT, Felix, Set, short_hash};
-use crate::{Calico, Family, Pod, Protocol};
+use super::{ACCEPT, DROP, Felix, PASS, Set, short_hash};
+use crate::rules::policy::{Direction, Peer, Policy, PolicyRule, Port, Selector, Verdict};
+use crate::{Calico, Family, Protocol};
 
 /// How many ports one `multiport` match takes. A range counts as two.
 const MULTIPORT_SLOTS: usize = 15;
 
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Direction {
-    Ingress,
-    Egress,
+/// One rule can only say "and". Alternatives and exceptions work on a scratch bit, which the rule then requires.
+struct Conditions {
+    scratch: [u32; 2],
+    before: Vec<Rule>,
+    matches: Vec<Match>,
 }
 
-impl Direction {
-    pub fn pick<T>(self, ingress: T, egress: T) -> T {
-        if self == Self::Ingress { ingress } else { egress }
-    }
-
-    pub fn name(self) -> &'static str {
-        self.pick("ingress", "egress")
-    }
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Policy<'a>(pub &'a Value);
-
-impl<'a> Policy<'a> {
-    pub fn name(self) -> &'a str {
-        self.0["metadata"]["name"].as_str().unwrap_or_default()
-    }
-
-    fn namespace(self) -> &'a str {
-        self.0["metadata"]["namespace"].as_str().unwrap_or("default")
-    }
-
-    pub fn selector(self) -> &'a Value {
-        &self.0["spec"]["podSelector"]
-    }
-
-    fn rules(self, direction: Direction) -> &'a [Value] {
-        list(&self.0["spec"][direction.name()])
-    }
-
-    pub fn applies(self, pod: &Pod, direction: Direction) -> bool {
-        let isolates = match list(&self.0["spec"]["policyTypes"]) {
-            [] => direction == Direction::Ingress || !self.rules(direction).is_empty(),
-            types => types.iter().any(|kind| kind == direction.pick("Ingress", "Egress")),
-        };
-        isolates && self.namespace() == pod.namespace && selector::matches(self.selector(), &pod.labels)
-    }
-}
-
-/// The ports that a rule admits for one protocol. With none listed, it admits all.
-#[derive(Default)]
-struct Ports<'a> {
-    all: bool,
-    ranges: Vec<(u16, u16)>,
-    names: Vec<&'a str>,
-}
-
-fn ports_by_protocol(rule: &Value) -> BTreeMap<Protocol, Ports<'_>> {
-    let number = |value: &Value| value.as_u64().and_then(|port| u16::try_from(port).ok());
-    let mut protocols: BTreeMap<_, Ports> = BTreeMap::new();
-    for entry in list(&rule["ports"]) {
-        let ports = protocols.entry(Protocol::from_field(entry["protocol"].as_str())).or_default();
-        match (number(&entry["port"]), entry["port"].as_str()) {
-            (Some(first), _) => ports.ranges.push((first, number(&entry["endPort"]).unwrap_or(first))),
-            (None, Some(name)) => ports.names.push(name),
-            (None, None) => ports.all = true,
+impl Conditions {
+    /// One of `alternatives` must hold.
+    fn any_of(&mut self, alternatives: Vec<Match>) {
+        if alternatives.len() < 2 {
+            self.matches.extend(alternatives);
+            return;
         }
+        let ([hit, spare], is_first) = (self.scratch, self.before.is_empty());
+        let bit = if is_first { hit } else { spare };
+        self.before.extend(is_first.then(|| Action::clear(hit | spare).always()));
+        for alternative in alternatives {
+            let protocol = if let Match::Ports(_, protocol, _) = alternative {
+                Some(Match::Proto(protocol))
+            } else {
+                None
+            };
+            self.before.push(Action::set(bit).when(protocol.into_iter().chain([alternative])));
+        }
+        self.before.extend((!is_first).then(|| Action::clear(hit).when([Match::MarkClear(spare)])));
     }
-    protocols
+
+    fn except(&mut self, exception: Match) {
+        let [hit, spare] = self.scratch;
+        if self.before.is_empty() {
+            self.before.push(Action::Mark(hit, hit | spare).always());
+        }
+        self.before.push(Action::clear(hit).when([exception]));
+    }
+
+    fn then(mut self, action: Action) -> Vec<Rule> {
+        self.matches.extend((!self.before.is_empty()).then_some(Match::MarkSet(self.scratch[0])));
+        self.before.push(action.when(self.matches));
+        self.before
+    }
 }
 
-impl<'a> Felix<'a> {
+impl Felix<'_> {
     /// Adds a policy's chain for one direction, and returns its name.
-    pub(super) fn policy_chain(&mut self, policy: Policy, direction: Direction) -> String {
-        let (namespace, name) = (policy.namespace(), policy.name());
-        let old_name = format!("{namespace}/knp.default.{name}");
-        let (id, owner) = match self.cluster.calico {
-            Calico::V3_27 | Calico::V3_28 => (old_name.clone(), format!("Policy {old_name}")),
-            Calico::V3_29 | Calico::V3_30 => (format!("default/{old_name}"), format!("Policy {old_name}")),
-            Calico::V3_32 => {
-                (format!("knp/{namespace}/{name}"), format!("KubernetesNetworkPolicy {namespace}/{name}"))
-            }
-        };
-        let mut rules = Vec::new();
-        for rule in policy.rules(direction) {
-            let protocols = ports_by_protocol(rule);
-            let mut protocols: Vec<_> = protocols.iter().map(Some).collect();
-            let mut peers: Vec<_> = list(&rule[direction.pick("from", "to")]).iter().map(Some).collect();
-            if protocols.is_empty() {
-                protocols.push(None);
-            }
-            if peers.is_empty() {
-                peers.push(None);
-            }
-            for ports in protocols {
-                for &peer in &peers {
-                    rules.extend(self.allow(namespace, direction, peer, ports).into_iter().flatten());
-                }
-            }
-        }
+    pub(super) fn policy_chain(
+        &mut self,
+        table: &'static str,
+        policy: &Policy,
+        direction: Direction,
+    ) -> String {
+        let rules = policy.rules(direction).unwrap_or_default();
+        let rules = rules.iter().filter_map(|rule| self.policy_rule(rule)).flatten().collect();
+        let (owner, id) = policy.names(self.cluster.calico);
         let chain = self.chain_name(direction.pick("cali-pi-", "cali-po-"), &id);
-        self.named_chain(&chain, &format!("{owner} {}", direction.name()), rules);
+        self.named_chain(table, &chain, &format!("{owner} {}", direction.name()), rules);
         chain
     }
 
-    /// The rules that admit one peer on one protocol's ports, unless the peer is of the other family.
-    fn allow(
+    /// Adds a policy's or a profile's chain, whose first rule says whose it is.
+    pub(super) fn named_chain(
         &mut self,
-        namespace: &str,
-        direction: Direction,
-        peer: Option<&Value>,
-        ports: Option<(&Protocol, &Ports)>,
-    ) -> Option<Vec<Rule>> {
-        let end = direction.pick(End::Source, End::Destination);
-        let mut matches: Vec<_> = ports.map(|(&protocol, _)| Match::Proto(protocol)).into_iter().collect();
-        let mut exceptions = Vec::new();
-        let mut servers = ("all()".to_owned(), self.cluster.pods.iter().collect());
-        if let Some(block) = peer.and_then(|peer| peer.get("ipBlock")).filter(|block| block.is_object()) {
-            let network = |value: &Value| value.as_str()?.parse::<IpNet>().ok();
-            let cidr = network(&block["cidr"]).filter(|cidr| Family::of(cidr.addr()) == self.family)?;
-            matches.push(Match::Net(end, cidr.trunc().to_string()));
-            exceptions.extend(list(&block["except"]).iter().filter_map(network));
-        } else if let Some(peer) = peer {
-            let (selector, pods) = self.selected(namespace, peer);
-            let members = pods.iter().map(|pod| pod.address[self.family].to_string()).collect();
-            let set =
-                self.set(&format!("s:{}", short_hash(&format!("s:{selector}"))), Set::Networks(members));
-            matches.push(Match::InSet(end, set));
-            if direction == Direction::Egress {
-                servers = (selector, pods);
+        table: &'static str,
+        chain: &str,
+        owner: &str,
+        mut rules: Vec<Rule>,
+    ) {
+        if self.since(Calico::V3_28) {
+            rules.pop_if(|rule| matches!(rule.action, Action::Return));
+        }
+        let first = if rules.is_empty() { Action::Nothing.always() } else { rules.remove(0) };
+        self.chain(table, chain, [first.note(owner)].into_iter().chain(rules));
+    }
+
+    /// `None` where the rule is about the other family.
+    fn policy_rule(&mut self, rule: &PolicyRule) -> Option<Vec<Rule>> {
+        let matches = rule.protocol.map(Match::Proto).into_iter().collect();
+        let mut conditions = Conditions { scratch: self.scratch(), before: Vec::new(), matches };
+        let peers = [(End::Source, &rule.source), (End::Destination, &rule.destination)];
+        for (end, peer) in peers {
+            let nets = self.of_family(&peer.nets)?;
+            conditions.any_of(nets.iter().map(|net| Match::Net(end, net.to_string())).collect());
+            conditions.matches.extend(peer.selector.as_ref().map(|it| Match::InSet(end, self.selected(it))));
+            if let Some(protocol) = rule.protocol {
+                conditions.any_of(self.port_matches(end, protocol, peer));
             }
         }
-
-        // One rule can only say "and". Alternatives and exceptions work on a scratch bit, which it then requires.
-        let [hit, spare] = self.scratch();
-        let mut rules = Vec::new();
-        let mut alternatives =
-            ports.map(|(&protocol, ports)| self.port_matches(protocol, ports, &servers)).unwrap_or_default();
-        if let (Some((&protocol, _)), 2..) = (ports, alternatives.len()) {
-            rules.push(Action::clear(hit | spare).always());
-            rules.extend(
-                alternatives.drain(..).map(|ports| Action::set(hit).when([Match::Proto(protocol), ports])),
-            );
-        } else if !exceptions.is_empty() {
-            rules.push(Action::Mark(hit, hit | spare).always());
+        for (end, peer) in peers {
+            match self.of_family(&peer.not_nets)?[..] {
+                [only] if peer.nets.is_empty() => {
+                    conditions.matches.push(Match::NotNet(end, only.to_string()))
+                }
+                ref nets => nets.iter().for_each(|net| conditions.except(Match::Net(end, net.to_string()))),
+            }
         }
-        rules.extend(
-            exceptions.iter().map(|net| Action::clear(hit).when([Match::Net(end, net.trunc().to_string())])),
-        );
-        matches.extend(alternatives);
-        if !rules.is_empty() {
-            matches.push(Match::MarkSet(hit));
-        }
-        rules.extend([Action::set(ACCEPT).when(matches), Action::Return.when([Match::MarkSet(ACCEPT)])]);
-        Some(rules)
+        let rules = self.with_verdict(conditions, rule.verdict).into_iter();
+        Some(rules.map(|it| rule.name.iter().fold(it, |it, name| it.note(&format!("name={name}")))).collect())
     }
 
-    /// A text that stands for a peer's selectors, and the pods of all nodes that they pick.
-    fn selected(&self, namespace: &str, peer: &Value) -> (String, Vec<&'a Pod>) {
-        let (of_pods, of_namespaces) = (&peer["podSelector"], &peer["namespaceSelector"]);
-        let in_namespace = |pod: &Pod| match of_namespaces {
-            Value::Null => pod.namespace == namespace,
-            _ => selector::matches(of_namespaces, &self.cluster.labels_of_namespace(&pod.namespace)),
+    fn with_verdict(&self, conditions: Conditions, verdict: Verdict) -> Vec<Rule> {
+        let (bit, action) = match verdict {
+            Verdict::Allow => (ACCEPT, Action::Return),
+            Verdict::Pass => (PASS, Action::Return),
+            Verdict::Deny if self.since(Calico::V3_30) => (DROP, Action::Drop),
+            Verdict::Deny => return conditions.then(Action::Drop),
+            Verdict::Log => return conditions.then(Action::Log),
         };
-        let pods = self
-            .cluster
-            .pods
-            .iter()
-            .filter(|pod| in_namespace(pod) && selector::matches(of_pods, &pod.labels));
-        let scope = if of_namespaces.is_null() { namespace.to_owned() } else { of_namespaces.to_string() };
-        (format!("{scope} && {of_pods}"), pods.collect())
+        let mut rules = conditions.then(Action::set(bit));
+        rules.push(action.when([Match::MarkSet(bit)]));
+        rules
     }
 
-    /// Matches of which one must hold. A named port is looked up in each of the `servers`.
-    fn port_matches(
-        &mut self,
-        protocol: Protocol,
-        ports: &Ports,
-        servers: &(String, Vec<&Pod>),
-    ) -> Vec<Match> {
-        if ports.all {
-            return Vec::new();
-        }
+    /// `None` where all are of the other family.
+    fn of_family(&self, nets: &[IpNet]) -> Option<Vec<IpNet>> {
+        let own: Vec<_> = nets.iter().copied().filter(|net| Family::of(net.addr()) == self.family).collect();
+        (nets.is_empty() || !own.is_empty()).then_some(own)
+    }
+
+    /// Adds the set of all that a selector picks on any node, and returns its name.
+    fn selected(&mut self, selector: &Selector) -> String {
+        let picked = self.endpoints.iter().filter(|endpoint| selector.matches(&endpoint.labels));
+        let networks = picked.flat_map(|endpoint| &endpoint.networks);
+        let members = networks.filter(|net| Family::of(net.addr()) == self.family).map(|net| {
+            if net.prefix_len() == net.max_prefix_len() { net.addr().to_string() } else { net.to_string() }
+        });
+        self.set(&format!("s:{}", short_hash(&format!("s:{selector:?}"))), Set::Networks(members.collect()))
+    }
+
+    /// Matches of which one must hold.
+    fn port_matches(&mut self, end: End, protocol: Protocol, peer: &Peer) -> Vec<Match> {
         let slots = |ranges: &[(u16, u16)]| {
             ranges.iter().map(|(first, last)| 1 + usize::from(first != last)).sum::<usize>()
         };
-        let mut lists: Vec<Vec<(u16, u16)>> = Vec::new();
-        for &range in &ports.ranges {
-            match lists.last_mut().filter(|list| slots(list) + slots(&[range]) <= MULTIPORT_SLOTS) {
-                Some(list) => list.push(range),
-                None => lists.push(vec![range]),
+        let (mut lists, mut named): (Vec<Vec<(u16, u16)>>, _) = (Vec::new(), Vec::new());
+        for port in &peer.ports {
+            match *port {
+                Port::Named(ref name) => named.push(Match::NamedPort(self.named_port(peer, protocol, name))),
+                Port::Range(first, last) => {
+                    let has_room =
+                        |list: &&mut Vec<_>| slots(list) + slots(&[(first, last)]) <= MULTIPORT_SLOTS;
+                    match lists.last_mut().filter(has_room) {
+                        Some(list) => list.push((first, last)),
+                        None => lists.push(vec![(first, last)]),
+                    }
+                }
             }
         }
-        let mut matches: Vec<_> = lists.into_iter().map(|ranges| Match::Ports(protocol, ranges)).collect();
-        let (selector, pods) = servers;
-        for &name in &ports.names {
-            let family = self.family;
-            let members = pods.iter().flat_map(|pod| {
-                let named = pod.ports.iter().filter(|port| port.name == name && port.protocol == protocol);
-                named.map(move |port| (pod.address[family], protocol, port.number))
-            });
-            let id = format!("n:{}", short_hash(&format!("n:{selector},{},{name}", protocol.name())));
-            matches.push(Match::NamedPort(self.set(&id, Set::Ports(members.collect()))));
+        lists.into_iter().map(|ranges| Match::Ports(end, protocol, ranges)).chain(named).collect()
+    }
+
+    /// Adds the set of the address and number that a port's name has in each server, and returns its name.
+    fn named_port(&mut self, servers: &Peer, protocol: Protocol, name: &str) -> String {
+        let (selector, family) = (servers.selector.clone().unwrap_or(Selector::ALL), self.family);
+        let mut members = std::collections::BTreeSet::new();
+        for server in self.endpoints.iter().filter(|endpoint| selector.matches(&endpoint.labels)) {
+            let addresses = server.networks.iter().map(IpNet::addr).filter(|ip| Family::of(*ip) == family);
+            for port in server.ports.iter().filter(|port| port.name == name && port.protocol == protocol) {
+                members.extend(addresses.clone().map(|ip| (ip, protocol, port.number)));
+            }
         }
-        matches
+        let id = short_hash(&format!("n:{selector:?},{},{name}", protocol.name()));
+        self.set(&format!("n:{id}"), Set::Ports(members))
     }
 }

@@ -16,12 +16,13 @@ pub(super) enum Match {
     Proto(Protocol),
     Ipip,
     Net(End, String),
+    NotNet(End, String),
     InSet(End, String),
     NotInSet(End, String),
     /// The destination's address, protocol and port are in this set.
     NamedPort(String),
-    /// Ranges of destination ports. It follows `Proto`.
-    Ports(Protocol, Vec<(u16, u16)>),
+    /// Ranges of ports. It follows `Proto`.
+    Ports(End, Protocol, Vec<(u16, u16)>),
     UdpPort(u16),
     MarkSet(u32),
     MarkClear(u32),
@@ -45,6 +46,7 @@ pub(super) enum Action {
     Mark(u32, u32),
     Masquerade,
     NoTrack,
+    Log,
     /// Looks `iifname` or `oifname` up in a verdict map. Only nftables has it.
     Dispatch(&'static str, String),
     /// The rule only carries a comment.
@@ -65,7 +67,7 @@ impl Action {
     }
 
     pub fn when(self, matches: impl IntoIterator<Item = Match>) -> Rule {
-        Rule { matches: matches.into_iter().collect(), action: self, comment: None }
+        Rule { matches: matches.into_iter().collect(), action: self, comments: Vec::new() }
     }
 
     pub fn always(self) -> Rule {
@@ -77,12 +79,13 @@ impl Action {
 pub(super) struct Rule {
     pub matches: Vec<Match>,
     pub action: Action,
-    pub comment: Option<String>,
+    pub comments: Vec<String>,
 }
 
 impl Rule {
-    pub fn note(self, comment: &str) -> Self {
-        Self { comment: Some(comment.into()), ..self }
+    pub fn note(mut self, comment: &str) -> Self {
+        self.comments.push(comment.into());
+        self
     }
 
     /// Without the comments.
@@ -97,6 +100,7 @@ impl Rule {
             Action::Mark(value, mask) => format!("--jump MARK --set-mark {value:#x}/{mask:#x}"),
             Action::Masquerade => "--jump MASQUERADE --random-fully".into(),
             Action::NoTrack => "--jump NOTRACK".into(),
+            Action::Log => r#"--jump LOG --log-prefix "calico-packet: " --log-level 5"#.into(),
             Action::Dispatch(..) | Action::Nothing => String::new(),
         };
         self.matches.iter().map(Match::iptables).chain([action]).collect::<Vec<_>>().join(" ")
@@ -115,6 +119,7 @@ impl Rule {
             Action::Mark(value, mask) => format!("counter meta mark set mark & {:#x} ^ {value:#x}", !mask),
             Action::Masquerade => "counter masquerade fully-random".into(),
             Action::NoTrack => "counter notrack".into(),
+            Action::Log => r#"counter log prefix "calico-packet" level info"#.into(),
             Action::Dispatch(key, map) => format!("{key} vmap @{table}-{map}"),
             Action::Nothing => "continue".into(),
         };
@@ -136,10 +141,15 @@ impl Match {
             Self::Proto(protocol) => format!("-p {}", protocol.name()),
             Self::Ipip => "-p 4".into(),
             Self::Net(end, net) => format!("{} {net}", end.pick("--source", "--destination")),
+            Self::NotNet(end, net) => format!("! {} {net}", end.pick("--source", "--destination")),
             Self::InSet(end, set) => format!("-m set --match-set {set} {}", end.pick("src", "dst")),
             Self::NotInSet(end, set) => format!("-m set ! --match-set {set} {}", end.pick("src", "dst")),
             Self::NamedPort(set) => format!("-m set --match-set {set} dst,dst"),
-            Self::Ports(_, ranges) => format!("-m multiport --destination-ports {}", port_list(ranges, ":")),
+            Self::Ports(end, _, ranges) => format!(
+                "-m multiport --{}-ports {}",
+                end.pick("source", "destination"),
+                port_list(ranges, ":")
+            ),
             Self::UdpPort(port) => format!("-p udp --dport {port}"),
             Self::MarkSet(bits) => format!("-m mark --mark {bits:#x}/{bits:#x}"),
             Self::MarkClear(bits) => format!("-m mark --mark 0/{bits:#x}"),
@@ -163,11 +173,12 @@ impl Match {
             Self::Proto(protocol) => format!("meta l4proto {}", protocol.name()),
             Self::Ipip => "meta l4proto 4".into(),
             Self::Net(end, net) => format!("{} {net}", address(end)),
+            Self::NotNet(end, net) => format!("{} != {net}", address(end)),
             Self::InSet(end, set) => format!("{} @{}", address(end), nft_set_name(set)),
             Self::NotInSet(end, set) => format!("{} != @{}", address(end), nft_set_name(set)),
             Self::NamedPort(set) => format!("{ip} daddr . meta l4proto . th dport @{}", nft_set_name(set)),
-            Self::Ports(protocol, ranges) => {
-                format!("{} dport {{ {} }}", protocol.name(), port_list(ranges, "-"))
+            Self::Ports(end, protocol, ranges) => {
+                format!("{} {} {{ {} }}", protocol.name(), end.pick("sport", "dport"), port_list(ranges, "-"))
             }
             Self::UdpPort(port) => format!("udp dport {port}"),
             Self::MarkSet(bits) => format!("meta mark & {bits:#x} == {bits:#x}"),

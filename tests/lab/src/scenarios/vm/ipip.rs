@@ -13,20 +13,16 @@ pub fn all() -> Vec<Scenario> {
         firewall::reply_dropped(),
         Scenario::new("underlay-eats-tunnel", "a security group passes only TCP, UDP and ICMP")
             .run(FABRIC, "<iptables> -A FORWARD -p 4 -j DROP")
-            .flow(from(CLIENT).lost("underlay", A).summary_says("IP protocol 4").summary_says(B)),
-        Scenario::new("tunnel-packet-dropped", "the server's node drops the packet around the flow's")
+            .flow(from(CLIENT).lost("underlay", A).summary_says("protocol 4").summary_says(B)),
+        Scenario::new("tunnel-packet-dropped", "the server's node drops the outer tunnel packet")
             .run(B, "<iptables> -I INPUT -p 4 -j DROP")
             .flow(
-                from(CLIENT)
-                    .dropped("firewall", B)
-                    .rule("<backend>", "filter", "INPUT")
-                    .index(1)
-                    .mended_on(B),
+                from(CLIENT).dropped("firewall", B).rule("<backend>", "filter", "INPUT").index(1).fix_on(B),
             ),
         Scenario::new("tunnel-down", "the tunnel is down, and the default route remains")
             .run(A, "ip link set <tunnel> down")
             .flow(from(CLIENT).lost("no_route", A).says("<tunnel>")),
-        Scenario::new("far-tunnel-down", "the server's node no longer unwraps")
+        Scenario::new("far-tunnel-down", "the server's node no longer decapsulates")
             .run(B, "ip link set <tunnel> down")
             .flow(from(CLIENT).dropped("tunnel", B).summary_says("<tunnel>")),
     ];

@@ -1,7 +1,7 @@
 //! kube-proxy's IPVS mode. A Service's address is every node's own, and no rule picks its backend.
 
 use crate::scenario::{A, B, CLIENT, Scenario, from};
-use crate::scenarios::{firewall, healthy, policy, server, wirings};
+use crate::scenarios::{firewall, healthy, policy, server, service_rules, wirings};
 use crate::{Proxy, Wiring};
 
 /// The Services' addresses are on a dummy device.
@@ -18,9 +18,12 @@ pub fn all() -> Vec<Scenario> {
         firewall::reply_dropped(),
         server::no_listener(),
         server::no_endpoints().flow(from(A).refused("no_endpoints", A).summary_says("shop/web")).core(),
+        service_rules::no_rules(),
+        service_rules::missed_update(),
+        service_rules::missed_first_backend(),
         // Calico accepts a pod's packet to the node ahead of kube-proxy's rule, which would reject it.
-        Scenario::new("wrong-service-port", "the client dials the pod's port at the Service's address")
-            .flow(from(CLIENT).to("svc/web", 8080).refused("no_listener", A).says("80/tcp")),
+        Scenario::new("wrong-service-port", "the client connects to the pod's port at the Service's address")
+            .flow(from(CLIENT).to("svc/web", 8080).refused("no_listener", A).says("80/tcp|TCP 80|port 80")),
     ];
     let with_ipvs =
         |it: Scenario| it.behind_service().proxy(Proxy::Ipvs).needs("IPVS in the kernel", "ipvsadm --list");

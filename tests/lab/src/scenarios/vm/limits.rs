@@ -60,9 +60,9 @@ pub fn all() -> Vec<Scenario> {
             .flow(
                 from(CLIENT)
                     .dropped("conntrack_full", B)
-                    .summary_says(&format!("{ENTRIES} entries"))
+                    .summary_says(&ENTRIES.to_string())
                     .lacks("/verdict/rule")
-                    .mended_on(B),
+                    .fix_on(B),
             )
             .core(),
         conntrack_table("conntrack-nearly-full", "there is just room", ENTRIES + 4)
@@ -72,8 +72,8 @@ pub fn all() -> Vec<Scenario> {
             "there is no room for the next hop, in a pod or on a node",
             ENTRIES,
         )
-        .flow(no_room(CLIENT, A).mended_on(A))
-        .flow(no_room(B, B).mended_on(B)),
+        .flow(no_room(CLIENT, A).fix_on(A))
+        .flow(no_room(B, B).fix_on(B)),
         neighbour_table("neighbour-table-roomy", "there is room for every hop", ENTRIES * 4)
             .flow(from(CLIENT).delivered(B)),
         race("conntrack-clash", "two DNS queries at once are given one NAT port", "--to-ports 40000")

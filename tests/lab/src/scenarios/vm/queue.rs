@@ -5,7 +5,7 @@ use std::io::Read;
 use anyhow::{Context, Result, ensure};
 use socket2::{Domain, Socket, Type};
 
-use crate::{Netns, patience};
+use crate::{Netns, long_timeout};
 
 /// The sizes of `nlmsghdr`, `nfgenmsg` and `nlattr`.
 const NETLINK_HEADER: usize = 16;
@@ -18,7 +18,7 @@ impl Queue {
     pub fn open(netns: &Netns) -> Result<Self> {
         let (domain, protocol) = (Domain::from(libc::AF_NETLINK), libc::NETLINK_NETFILTER.into());
         let queue = Self(netns.enter(|| Ok(Socket::new(domain, Type::RAW, Some(protocol))?))?);
-        queue.0.set_read_timeout(Some(patience()))?;
+        queue.0.set_read_timeout(Some(long_timeout()))?;
         queue.send(libc::NFQNL_MSG_CONFIG, libc::NFQA_CFG_CMD, &[libc::NFQNL_CFG_CMD_BIND as u8, 0, 0, 0])?;
         let error = queue.receive()?.get(NETLINK_HEADER..NETLINK_HEADER + 4).map(<[u8]>::to_vec);
         ensure!(error.as_deref() == Some(&[0; 4]), "the kernel refuses a reader for netfilter's queue");

@@ -25,7 +25,7 @@ pub fn all() -> Vec<Scenario> {
         Scenario::new("no-peer", "the client's node lacks the other's key")
             .step(|stage| set_peer(stage, A, B, "remove"))
             .flow(from(CLIENT).refused("tunnel", A).seeing(Seen::Unreachable).summary_says("peer")),
-        Scenario::new("source-not-allowed", "the server's node takes only the other's own address from it")
+        Scenario::new("source-not-allowed", "the server's node allows only the peer's node address")
             .step(|stage| set_peer(stage, B, A, "allowed-ips <node-a>/32"))
             .flow(from(CLIENT).lost("tunnel", A).summary_says("<client>").fix_says(B)),
         Scenario::new("wrong-port", "the server's node listens on another port")

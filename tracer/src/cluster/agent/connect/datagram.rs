@@ -6,50 +6,58 @@ use std::time::{Duration, Instant};
 
 use socket2::{Protocol, Socket, Type};
 
-use super::socket::{self, Step, is_timeout, not_tried, refused};
-use super::{PATIENCE, speech};
-use crate::diagnose::check::{Aim, Ending, Seen};
+use super::socket::{self, OrOutcome, is_timeout, not_tried, refused};
+use super::{ANSWER_TIMEOUT, messages};
+use podpath_analysis::diagnose::check::{ClientResult, ConnectOutcome, Destination};
 
 const TRIES: u32 = 3;
 /// Loopback would take 64 KiB.
-const LARGEST_MTU: usize = 9216;
-/// How long a port that owes no answer gets to give one, or to be refused.
-const COURTESY: Duration = Duration::from_millis(400);
+const MAX_MTU: usize = 9216;
+/// How long to wait for an answer or an ICMP error from a port that need not answer.
+const UDP_WAIT: Duration = Duration::from_millis(400);
 
-/// The query is small, for servers may ignore a padded one. DNS over TCP tries the full size.
-pub fn dns(aim: &Aim, seen: &mut Seen) -> Step<Ending> {
-    let socket = socket::open(aim.address, Type::DGRAM, None, seen)?;
-    let query = speech::dns_query(aim, 0);
-    let answer = ask(&socket, |_| Ok(query.clone()), |answer| answer.get(..2) == query.get(..2))?;
-    Ok(answer.map_or(Ending::TimedOut, |answer| speech::appraise_dns(aim, &answer, seen)))
+/// The query is small, because servers may ignore a padded one. DNS over TCP tries the full size.
+pub fn dns(destination: &Destination, seen: &mut ClientResult) -> OrOutcome<ConnectOutcome> {
+    let socket = socket::open(destination.address, Type::DGRAM, None, seen)?;
+    let query = messages::dns_query(destination, 0);
+    let answer =
+        exchange_with_retries(&socket, |_| Ok(query.clone()), |answer| answer.get(..2) == query.get(..2))?;
+    Ok(answer.map_or(ConnectOutcome::TimedOut, |answer| messages::evaluate_dns(destination, &answer, seen)))
 }
 
-pub fn udp(aim: &Aim, mtu_at_most: Option<usize>, seen: &mut Seen) -> Step<Ending> {
-    let socket = socket::open(aim.address, Type::DGRAM, None, seen)?;
-    let full = socket::room(&socket, aim.address, mtu_at_most.unwrap_or(LARGEST_MTU))?;
+pub fn udp(
+    destination: &Destination,
+    mtu_at_most: Option<usize>,
+    seen: &mut ClientResult,
+) -> OrOutcome<ConnectOutcome> {
+    let socket = socket::open(destination.address, Type::DGRAM, None, seen)?;
+    let full = socket::max_payload(&socket, destination.address, mtu_at_most.unwrap_or(MAX_MTU))?;
     let mut answered = false;
     for size in [0, full] {
-        answered = exchange(&socket, &speech::greeting(size), COURTESY, |_| true)?.is_some();
+        answered = exchange(&socket, &messages::marker_payload(size), UDP_WAIT, |_| true)?.is_some();
     }
     seen.full_request = answered;
-    Ok(if answered { Ending::Answered } else { Ending::Sent })
+    Ok(if answered { ConnectOutcome::Answered } else { ConnectOutcome::Sent })
 }
 
-pub fn echo(aim: &Aim, seen: &mut Seen) -> Step<Ending> {
+pub fn echo(destination: &Destination, seen: &mut ClientResult) -> OrOutcome<ConnectOutcome> {
     static PINGS: AtomicU16 = AtomicU16::new(0);
     let id =
         (std::process::id() as u16).wrapping_mul(1024).wrapping_add(PINGS.fetch_add(1, Ordering::Relaxed));
-    let v4 = aim.address.is_ipv4();
+    let v4 = destination.address.is_ipv4();
     let (protocol, request, reply) = if v4 { (Protocol::ICMPV4, 8, 0) } else { (Protocol::ICMPV6, 128, 129) };
-    let socket = socket::open(aim.address, Type::RAW, Some(protocol), seen)?;
+    let socket = socket::open(destination.address, Type::RAW, Some(protocol), seen)?;
     seen.source.iter_mut().for_each(|source| source.set_port(id));
 
     let [high, low] = id.to_be_bytes();
-    for (round, mtu_at_most, unanswered) in [(0, 0, Ending::TimedOut), (1, LARGEST_MTU, Ending::Stalled)] {
+    for (round, mtu_at_most, unanswered) in
+        [(0, 0, ConnectOutcome::TimedOut), (1, MAX_MTU, ConnectOutcome::Stalled)]
+    {
         let ping = |attempt: u32| {
-            let body = speech::greeting(socket::room(&socket, aim.address, mtu_at_most)?);
+            let body =
+                messages::marker_payload(socket::max_payload(&socket, destination.address, mtu_at_most)?);
             let mut packet = [&[request, 0, 0, 0, high, low, round, attempt as u8], &body[..]].concat();
-            // The kernel sums ICMPv6 itself.
+            // The kernel computes the ICMPv6 checksum itself.
             let sum = if v4 { pnet::util::checksum(&packet, 1) } else { 0 };
             packet.splice(2..4, sum.to_be_bytes());
             Ok(packet)
@@ -59,19 +67,19 @@ pub fn echo(aim: &Aim, seen: &mut Seen) -> Step<Ending> {
             let icmp = packet.get(header..).unwrap_or_default();
             icmp.first() == Some(&reply) && icmp.get(4..7) == Some(&[high, low, round])
         };
-        ask(&socket, ping, is_reply)?.ok_or(unanswered)?;
+        exchange_with_retries(&socket, ping, is_reply)?.ok_or(unanswered)?;
     }
     (seen.full_request, seen.full_reply) = (true, true);
-    Ok(Ending::Answered)
+    Ok(ConnectOutcome::Answered)
 }
 
-fn ask(
+fn exchange_with_retries(
     socket: &Socket,
-    question: impl Fn(u32) -> Step<Vec<u8>>,
+    question: impl Fn(u32) -> OrOutcome<Vec<u8>>,
     is_answer: impl Fn(&[u8]) -> bool,
-) -> Step<Option<Vec<u8>>> {
+) -> OrOutcome<Option<Vec<u8>>> {
     for attempt in 0..TRIES {
-        if let Some(answer) = exchange(socket, &question(attempt)?, PATIENCE / TRIES, &is_answer)? {
+        if let Some(answer) = exchange(socket, &question(attempt)?, ANSWER_TIMEOUT / TRIES, &is_answer)? {
             return Ok(Some(answer));
         }
     }
@@ -81,12 +89,12 @@ fn ask(
 fn exchange(
     mut socket: &Socket,
     packet: &[u8],
-    patience: Duration,
+    limit: Duration,
     is_answer: impl Fn(&[u8]) -> bool,
-) -> Step<Option<Vec<u8>>> {
-    socket.set_write_timeout(Some(patience)).map_err(not_tried)?;
+) -> OrOutcome<Option<Vec<u8>>> {
+    socket.set_write_timeout(Some(limit)).map_err(not_tried)?;
     socket.send(packet).map_err(refused)?;
-    let (deadline, mut buffer) = (Instant::now() + patience, vec![0; LARGEST_MTU]);
+    let (deadline, mut buffer) = (Instant::now() + limit, vec![0; MAX_MTU]);
     // A timeout that rounds to zero would mean none.
     while let Some(left) = deadline.checked_duration_since(Instant::now()).filter(|left| left.as_millis() > 0)
     {

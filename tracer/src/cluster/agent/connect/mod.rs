@@ -1,9 +1,9 @@
-//! Makes a check's connections, from the node or from inside a pod's network namespace. Each says something in
+//! Makes a check's connections, from the node or from inside a pod's network namespace. Each sends a request in
 //! its port's own protocol, in a packet of the path's full size, and carries no credentials.
 
 mod datagram;
+mod messages;
 mod socket;
-mod speech;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -14,39 +14,39 @@ use std::sync::Mutex;
 use std::thread;
 use std::time::Duration;
 
-use super::survey;
-use crate::capture::snapshot::{Depth, Node};
-use crate::cluster::protocol::Errand;
-use crate::diagnose::check::{Aim, Ending, Seen, Speech};
-use crate::recording::Time;
+use super::node_info;
+use crate::cluster::protocol::ConnectRequest;
+use podpath_analysis::diagnose::check::{AppProtocol, ClientResult, ConnectOutcome, Destination};
+use podpath_capture::snapshot::{Depth, LocalNode};
+use podpath_recording::Time;
 
-const AT_ONCE: usize = 64;
-/// For each step of a connection. It outlasts two retransmissions, and the kernel's 3 s search for a neighbour.
-const PATIENCE: Duration = Duration::from_millis(3300);
+const MAX_PARALLEL: usize = 64;
+/// For each step of a connection. It outlasts two retransmissions, and the kernel's 3 s of neighbour resolution.
+const ANSWER_TIMEOUT: Duration = Duration::from_millis(3300);
 
-/// The longest that these errands can take.
-pub fn longest(errands: &[Errand]) -> Duration {
+/// The longest that these requests can take.
+pub fn max_duration(requests: &[ConnectRequest]) -> Duration {
     let mut by_client: BTreeMap<&[IpAddr], usize> = BTreeMap::new();
-    errands.iter().for_each(|errand| *by_client.entry(&errand.from).or_default() += 1);
-    let rounds: usize = by_client.values().map(|count| count.div_ceil(AT_ONCE)).sum();
-    2 * PATIENCE * rounds as u32
+    requests.iter().for_each(|request| *by_client.entry(&request.from).or_default() += 1);
+    let rounds: usize = by_client.values().map(|count| count.div_ceil(MAX_PARALLEL)).sum();
+    2 * ANSWER_TIMEOUT * rounds as u32
 }
 
-pub(super) fn all(node: &Node, errands: &[Errand]) -> Vec<Seen> {
+pub(super) fn all(node: &LocalNode, requests: &[ConnectRequest]) -> Vec<ClientResult> {
     let links = node.snapshot(Depth::Light, Time::default()).links;
     let tunnel_mtu = links.iter().filter(|it| it.up && it.tunnel.is_some()).map(|it| it.mtu as usize).min();
-    let pods = if errands.iter().all(|it| it.from.is_empty()) { Vec::new() } else { survey::pods(node) };
+    let pods = if requests.iter().all(|it| it.from.is_empty()) { Vec::new() } else { node_info::pods(node) };
 
-    let mut by_client: BTreeMap<&[IpAddr], Vec<(usize, &Aim)>> = BTreeMap::new();
-    for (place, errand) in errands.iter().enumerate() {
-        by_client.entry(&errand.from).or_default().push((place, &errand.aim));
+    let mut by_client: BTreeMap<&[IpAddr], Vec<(usize, &Destination)>> = BTreeMap::new();
+    for (place, request) in requests.iter().enumerate() {
+        by_client.entry(&request.from).or_default().push((place, &request.destination));
     }
     let mut seen = BTreeMap::new();
-    for (from, aims) in by_client {
+    for (from, destinations) in by_client {
         let pod = pods.iter().find(|(_, own)| own.iter().any(|address| from.contains(address)));
         let made = match from.is_empty() {
-            true => Some(Ok(several(&aims, tunnel_mtu))),
-            false => pod.and_then(|(pod, _)| node.in_pod(pod, || several(&aims, tunnel_mtu))),
+            true => Some(Ok(in_parallel(&destinations, tunnel_mtu))),
+            false => pod.and_then(|(pod, _)| node.in_pod(pod, || in_parallel(&destinations, tunnel_mtu))),
         };
         let why = match made {
             Some(Ok(made)) => {
@@ -56,19 +56,30 @@ pub(super) fn all(node: &Node, errands: &[Errand]) -> Vec<Seen> {
             Some(Err(error)) => format!("cannot enter the pod's network namespace: {error}"),
             None => "no network namespace behind a veth of its node has the pod's address".to_owned(),
         };
-        seen.extend(aims.iter().map(|&(place, _)| (place, Seen::only(Ending::NotTried(why.clone())))));
+        seen.extend(
+            destinations
+                .iter()
+                .map(|&(place, _)| (place, ClientResult::only(ConnectOutcome::NotTried(why.clone())))),
+        );
     }
     seen.into_values().collect()
 }
 
 /// A thread starts in the network namespace of the one that made it.
-fn several(aims: &[(usize, &Aim)], tunnel_mtu: Option<usize>) -> Vec<(usize, Seen)> {
-    let waiting = Mutex::new(aims.iter());
+fn in_parallel(
+    destinations: &[(usize, &Destination)],
+    tunnel_mtu: Option<usize>,
+) -> Vec<(usize, ClientResult)> {
+    let waiting = Mutex::new(destinations.iter());
     let next = || waiting.lock().ok()?.next();
-    let work =
-        || std::iter::from_fn(next).map(|&(place, aim)| (place, one(aim, tunnel_mtu))).collect::<Vec<_>>();
+    let work = || {
+        std::iter::from_fn(next)
+            .map(|&(place, destination)| (place, one(destination, tunnel_mtu)))
+            .collect::<Vec<_>>()
+    };
     thread::scope(|scope| {
-        let others = (1..aims.len().min(AT_ONCE)).map(|_| thread::Builder::new().spawn_scoped(scope, work));
+        let others = (1..destinations.len().min(MAX_PARALLEL))
+            .map(|_| thread::Builder::new().spawn_scoped(scope, work));
         let others: Vec<_> = others.flatten().collect();
         let mut seen = work();
         seen.extend(others.into_iter().filter_map(|other| other.join().ok()).flatten());
@@ -76,14 +87,16 @@ fn several(aims: &[(usize, &Aim)], tunnel_mtu: Option<usize>) -> Vec<(usize, See
     })
 }
 
-fn one(aim: &Aim, tunnel_mtu: Option<usize>) -> Seen {
-    let mut seen = Seen::only(Ending::TimedOut);
-    let ending = match aim.speech {
-        Speech::Dns => datagram::dns(aim, &mut seen),
-        // The route to a Service's address says nothing of the way to its backend.
-        Speech::Udp => datagram::udp(aim, tunnel_mtu.filter(|_| aim.node.is_none()), &mut seen),
-        Speech::Echo => datagram::echo(aim, &mut seen),
-        _ => stream::converse(aim, &mut seen),
+fn one(destination: &Destination, tunnel_mtu: Option<usize>) -> ClientResult {
+    let mut seen = ClientResult::only(ConnectOutcome::TimedOut);
+    let ending = match destination.app_protocol {
+        AppProtocol::Dns => datagram::dns(destination, &mut seen),
+        // The route to a Service's address says nothing about the path to its backend.
+        AppProtocol::Udp => {
+            datagram::udp(destination, tunnel_mtu.filter(|_| destination.node.is_none()), &mut seen)
+        }
+        AppProtocol::Echo => datagram::echo(destination, &mut seen),
+        _ => stream::exchange(destination, &mut seen),
     };
     seen.ending = ending.unwrap_or_else(|early| early);
     seen

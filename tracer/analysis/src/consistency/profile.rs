@@ -1,0 +1,125 @@
+//! What a comparison derives from one snapshot alone. It is kept, because every failed flow asks again.
+
+use std::cell::{OnceCell, RefCell};
+use std::rc::Rc;
+use std::sync::{Arc, Weak};
+
+use ipnet::IpNet;
+
+use super::service_rules::ServiceRules;
+use podpath_recording::{
+    Address, DumpSource, Link, Route, RouteKind, Snapshot, TABLE_MAIN, is_link_local, is_pool_set,
+};
+
+/// The bridges of flannel, kubenet and kube-router. Docker's or libvirt's looks the same, and has no pods.
+const POD_BRIDGES: [&str; 3] = ["cni0", "cbr0", "kube-bridge"];
+/// The protocol number that Felix gives its routes.
+const RTPROT_FELIX: u8 = 80;
+
+#[derive(Default)]
+pub struct Profile {
+    /// The addresses of the pods' bridge.
+    pub bridge: Vec<Address>,
+    /// The ranges that the node keeps for its pods with a blackhole route.
+    pub blocks: Vec<IpNet>,
+    /// The ranges that start with the address of its tunnel, as flannel's do.
+    pub tunnel_ranges: Vec<IpNet>,
+    pub(super) service_rules: OnceCell<ServiceRules>,
+}
+
+#[derive(Default)]
+pub struct Profiles(RefCell<Vec<(Weak<Snapshot>, Rc<Profile>)>>);
+
+impl Profiles {
+    pub(super) fn of(&self, state: &Arc<Snapshot>) -> Rc<Profile> {
+        let mut kept = self.0.borrow_mut();
+        if let Some((_, profile)) = kept.iter().find(|(known, _)| known.as_ptr() == Arc::as_ptr(state)) {
+            return profile.clone();
+        }
+        kept.retain(|(known, _)| known.strong_count() > 0);
+        let profile = Rc::new(Profile::of(state));
+        kept.push((Arc::downgrade(state), profile.clone()));
+        profile
+    }
+}
+
+impl Profile {
+    fn of(state: &Snapshot) -> Self {
+        let blocks = state.routes.iter().filter(|route| is_own_block(state, route));
+        let blocks: Vec<IpNet> = blocks.map(|route| route.destination).collect();
+        // Where pods have routes of their own, such a bridge is a second network, or left from another plugin.
+        let on_bridge =
+            addresses_on(state, |link| blocks.is_empty() && POD_BRIDGES.contains(&link.name.as_str()));
+        Self {
+            bridge: on_bridge.cloned().collect(),
+            blocks,
+            tunnel_ranges: addresses_on(state, |link| link.tunnel.is_some())
+                .filter_map(|own| tunnel_range(state, own))
+                .collect(),
+            service_rules: OnceCell::new(),
+        }
+    }
+}
+
+/// Without the link-local ones.
+pub(super) fn addresses_on(state: &Snapshot, on: impl Fn(&Link) -> bool) -> impl Iterator<Item = &Address> {
+    let global = state.addresses.iter().filter(|own| !is_link_local(own.net.addr()));
+    global.filter(move |own| state.link(own.device).is_some_and(&on))
+}
+
+pub(super) fn is_single(net: IpNet) -> bool {
+    net.prefix_len() == net.max_prefix_len()
+}
+
+pub(super) fn overlap(a: IpNet, b: IpNet) -> bool {
+    a.contains(&b.network()) || b.contains(&a.network())
+}
+
+/// An administrator's blackhole for a whole private network also contains the pods, and other nodes' ranges too.
+fn is_own_block(state: &Snapshot, block: &Route) -> bool {
+    if block.kind != RouteKind::Blackhole || block.table != TABLE_MAIN || is_single(block.destination) {
+        return false;
+    }
+    let inner = || {
+        let unicast = state.routes.iter().filter(|route| route.kind == RouteKind::Unicast);
+        unicast.filter(|route| block.destination.contains(&route.destination))
+    };
+    let is_to_pod =
+        |route: &Route| route.next_hops.iter().any(|hop| state.link(hop.device).is_some_and(|it| it.to_pod));
+    block.protocol == RTPROT_FELIX
+        || (inner().any(is_to_pod) && inner().all(|route| is_single(route.destination)))
+}
+
+/// The node's range is as wide as those that it routes by the other nodes' tunnel addresses.
+fn tunnel_range(state: &Snapshot, own: &Address) -> Option<IpNet> {
+    let is_to_peer = |route: &&Route| {
+        let start = route.destination.network();
+        start.is_ipv6() == own.net.addr().is_ipv6()
+            && route.next_hops.iter().any(|hop| hop.device == own.device && hop.gateway == Some(start))
+    };
+    let length = state.routes.iter().find(is_to_peer)?.destination.prefix_len();
+    IpNet::new(own.net.addr(), length).ok().filter(|range| range.addr() == range.network())
+}
+
+/// Calico's address pools, from its ipset or its nftables set.
+pub fn calico_pools(state: &Snapshot) -> Vec<IpNet> {
+    let mut pools = Vec::new();
+    for dump in state.firewall.iter().flat_map(|firewall| &firewall.dumps) {
+        let lists: Vec<&str> = match dump.source {
+            DumpSource::Ipset => {
+                members_of_pool_sets(dump.text.lines().filter_map(|it| it.strip_prefix("add ")))
+            }
+            DumpSource::Nftables => members_of_pool_sets(dump.text.split("\tset ")),
+            _ => continue,
+        };
+        let words = lists.iter().flat_map(|list| list.split([' ', '\t', '\n', ',']));
+        pools.extend(words.filter_map(|word| word.parse::<IpNet>().ok()));
+    }
+    pools
+}
+
+/// Each text starts with a set's name. In nftables, its members end with the first closing brace.
+fn members_of_pool_sets<'t>(texts: impl Iterator<Item = &'t str>) -> Vec<&'t str> {
+    let sets = texts.filter_map(|text| text.split_once(' ')).filter(|(name, _)| is_pool_set(name));
+    sets.filter_map(|(_, rest)| rest.split('}').next()).collect()
+}

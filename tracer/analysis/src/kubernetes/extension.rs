@@ -1,0 +1,79 @@
+//! The servers that the API server calls: APIServices and admission webhooks.
+
+use serde_json::Value;
+
+use super::Name;
+use super::fields::{self, list, text};
+
+const DEFAULT_PORT: u16 = 443;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ExtensionServer {
+    Service(Name, u16),
+    /// Without its path, which may hold a secret.
+    Url(String),
+}
+
+#[derive(Clone, Debug)]
+pub struct ApiService {
+    pub name: String,
+    /// None where the API server serves it itself.
+    pub server: Option<ExtensionServer>,
+    /// The reason, where the API server reports it as unavailable.
+    pub unavailable: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct WebhookConfiguration {
+    pub name: String,
+    /// A mutating and a validating configuration often have the same name.
+    pub mutating: bool,
+    pub webhooks: Vec<Webhook>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Webhook {
+    pub name: String,
+    pub server: ExtensionServer,
+}
+
+impl ExtensionServer {
+    fn service(reference: &Value) -> Self {
+        Self::Service(fields::name(reference), fields::port(&reference["port"]).unwrap_or(DEFAULT_PORT))
+    }
+}
+
+impl ApiService {
+    pub(super) fn read(manifest: &Value) -> Self {
+        let failing =
+            fields::condition(manifest, "Available").filter(|available| available["status"] != "True");
+        Self {
+            name: text(&manifest["metadata"]["name"]).to_owned(),
+            server: manifest["spec"].get("service").map(ExtensionServer::service),
+            unavailable: failing.map(|available| text(&available["reason"]).to_owned()),
+        }
+    }
+}
+
+impl WebhookConfiguration {
+    pub(super) fn read(manifest: &Value, mutating: bool) -> Self {
+        let webhooks = list(&manifest["webhooks"]).map(Webhook::read).collect();
+        Self { name: text(&manifest["metadata"]["name"]).to_owned(), mutating, webhooks }
+    }
+}
+
+impl Webhook {
+    fn read(webhook: &Value) -> Self {
+        let config = &webhook["clientConfig"];
+        let server = match config.get("service") {
+            Some(reference) => ExtensionServer::service(reference),
+            None => ExtensionServer::Url(url_without_path(text(&config["url"]))),
+        };
+        Self { name: text(&webhook["name"]).to_owned(), server }
+    }
+}
+
+/// The scheme and the host. Kubernetes allows no user, query or fragment in a webhook's URL.
+pub fn url_without_path(url: &str) -> String {
+    url.split('/').take(3).collect::<Vec<_>>().join("/")
+}

@@ -1,0 +1,2 @@
+mod saved_forms;
+mod semantics;

@@ -1,0 +1,3 @@
+//! Label selectors are part of the Kubernetes model.
+
+pub use crate::kubernetes::{Labels, Selector};

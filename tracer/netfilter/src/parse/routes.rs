@@ -1,0 +1,143 @@
+//! What `ip route` prints, as a snapshot with the routes, their devices and the addresses that they show.
+
+use std::net::IpAddr;
+
+use anyhow::ensure;
+use foldhash::HashMap;
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
+
+use podpath_recording::{
+    Address, IfIndex, Link, NextHop, Route, RouteKind, RoutingAction, RoutingRule, Section, Snapshot,
+    TABLE_LOCAL, TABLE_MAIN,
+};
+
+#[derive(Default)]
+struct Reader<'a> {
+    host: Snapshot,
+    devices: HashMap<&'a str, IfIndex>,
+    /// The last route was an IPv6 one, which is all that says so of some default routes.
+    ipv6: bool,
+}
+
+/// Lines that are not routes are skipped.
+pub fn parse_routes(text: &str) -> anyhow::Result<Snapshot> {
+    let mut reader = Reader::default();
+    // `ip -o` joins a route's lines with backslashes.
+    for line in text.split(['\n', '\\']) {
+        reader.line(&line.split_whitespace().skip_while(|&word| word == ">").collect::<Vec<_>>());
+    }
+    // The routes show only some of the addresses, and of a link only its name.
+    let mut host = Snapshot { sections: [Section::Links, Section::Routes].into(), ..reader.host };
+    ensure!(
+        !host.routes.is_empty(),
+        "there is no route in it; save the output of `ip route` (`ip -6 route` for IPv6)"
+    );
+    // Which packets another table is for is in `ip rule`, so where one has a route, the answer is not known.
+    let mut others: Vec<(bool, u32)> =
+        host.routes.iter().map(|route| (route.destination.addr().is_ipv6(), route.table)).collect();
+    others.retain(|&(_, table)| table != TABLE_LOCAL && table != TABLE_MAIN);
+    others.sort_unstable();
+    others.dedup();
+    for (ipv6, other) in others {
+        let rule = |(priority, table)| RoutingRule {
+            ipv6,
+            priority,
+            partial: table == other,
+            action: RoutingAction::Table(table),
+            ..RoutingRule::default()
+        };
+        host.routing_rules.extend([(0, TABLE_LOCAL), (1, other), (2, TABLE_MAIN)].map(rule));
+    }
+    Ok(host)
+}
+
+impl<'a> Reader<'a> {
+    fn line(&mut self, words: &[&'a str]) -> Option<()> {
+        let after = |key: &str| words.iter().skip_while(|word| **word != key).nth(1).copied();
+        let (&first, rest) = words.split_first()?;
+        if first == "nexthop" {
+            let hop = NextHop {
+                device: self.device(after("dev")?),
+                gateway: after("via").and_then(|word| word.parse().ok()),
+            };
+            self.host.routes.last_mut()?.next_hops.push(hop);
+            return Some(());
+        }
+        let (kind, destination) = match kind(first) {
+            Some(kind) => (kind, *rest.first()?),
+            None if ["dev", "via", "proto", "metric", "nhid"].iter().any(|key| words.contains(key))
+                || rest.is_empty() =>
+            {
+                (RouteKind::Unicast, first)
+            }
+            None => return None,
+        };
+        let gateway: Option<IpAddr> = after("via").and_then(|word| word.parse().ok());
+        let source: Option<IpAddr> = after("src").and_then(|word| word.parse().ok());
+        let destination = match destination {
+            "default"
+                if gateway
+                    .or(source)
+                    .map_or(self.ipv6 || words.contains(&"pref"), |address| address.is_ipv6()) =>
+            {
+                Ipv6Net::default().into()
+            }
+            "default" => Ipv4Net::default().into(),
+            word => {
+                word.parse::<IpNet>().ok().or_else(|| word.parse::<IpAddr>().ok().map(IpNet::from))?.trunc()
+            }
+        };
+        self.ipv6 = destination.addr().is_ipv6();
+        let device = after("dev").map(|name| self.device(name));
+        let table = match after("table") {
+            Some("local") => TABLE_LOCAL,
+            None if matches!(kind, RouteKind::Local | RouteKind::Broadcast) => TABLE_LOCAL,
+            None | Some("main") => TABLE_MAIN,
+            Some(other) => other.parse().unwrap_or(1),
+        };
+        let own = if kind == RouteKind::Local { Some(destination.addr()) } else { source };
+        if let Some(own) = own {
+            // Only the kernel's own routes are sure to be on the device that has the address.
+            let device = device.filter(|_| after("proto") == Some("kernel")).unwrap_or_default();
+            let address = Address { device, net: own.into() };
+            if !self.host.addresses.iter().rev().take(64).any(|known| *known == address) {
+                self.host.addresses.push(address);
+            }
+        }
+        let next_hops = device.map(|device| NextHop { device, gateway }).into_iter().collect();
+        let metric = after("metric").and_then(|word| word.parse().ok()).unwrap_or(0);
+        self.host.routes.push(Route {
+            table,
+            destination,
+            kind,
+            next_hops,
+            source,
+            metric,
+            ..Route::default()
+        });
+        Some(())
+    }
+
+    fn device(&mut self, name: &'a str) -> IfIndex {
+        *self.devices.entry(name).or_insert_with(|| {
+            let index = IfIndex(self.host.links.len() as u32 + 1);
+            self.host.links.push(Link { index, name: name.to_owned(), ..Link::default() });
+            index
+        })
+    }
+}
+
+fn kind(word: &str) -> Option<RouteKind> {
+    Some(match word {
+        "unicast" => RouteKind::Unicast,
+        "local" => RouteKind::Local,
+        "broadcast" => RouteKind::Broadcast,
+        "anycast" => RouteKind::Anycast,
+        "multicast" => RouteKind::Multicast,
+        "blackhole" => RouteKind::Blackhole,
+        "unreachable" => RouteKind::Unreachable,
+        "prohibit" => RouteKind::Prohibit,
+        "throw" => RouteKind::Throw,
+        _ => return None,
+    })
+}

@@ -1,0 +1,123 @@
+//! Reads the files that the analysis works on: recordings and saved Kubernetes objects.
+
+use std::panic::resume_unwind;
+use std::path::{Path, PathBuf};
+use std::thread;
+
+use anyhow::Context;
+use podpath_analysis::diagnose::{self, Report};
+use podpath_analysis::kubernetes::{Change, Objects};
+use podpath_analysis::path::Recorded;
+use podpath_netfilter::read_saved;
+use podpath_recording::{ReadError, Reader};
+
+const READER_THREADS: usize = 4;
+
+/// The files that a report is made from.
+pub struct Inputs {
+    pub recordings: Vec<PathBuf>,
+    pub objects: Vec<PathBuf>,
+}
+
+impl Inputs {
+    /// A folder stands for the recordings and the objects in it.
+    pub fn find(paths: &[PathBuf], objects: &[PathBuf]) -> anyhow::Result<Self> {
+        let mut inputs = Self { recordings: Vec::new(), objects: Vec::new() };
+        for path in paths {
+            if !path.is_dir() {
+                inputs.recordings.push(path.clone());
+                continue;
+            }
+            let entries =
+                path.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+            let mut files: Vec<PathBuf> =
+                entries.with_context(|| format!("cannot list {}", path.display()))?;
+            files.sort();
+            let has_extension = |file: &Path, extensions: &[&str]| {
+                file.extension().is_some_and(|own| extensions.iter().any(|extension| own == *extension))
+            };
+            let holds_objects = |file: &Path| {
+                file.file_stem().is_some_and(|stem| stem == "objects")
+                    && has_extension(file, &["json", "yaml"])
+            };
+            inputs.objects.extend(files.iter().filter(|file| holds_objects(file)).cloned());
+            inputs.recordings.extend(files.into_iter().filter(|file| has_extension(file, &["podpath"])));
+        }
+        inputs.objects.extend_from_slice(objects);
+        Ok(inputs)
+    }
+
+    pub fn analyse(&self) -> anyhow::Result<(Report, Objects)> {
+        let (recordings, warnings): (Vec<_>, Vec<_>) = read_recordings(&self.recordings)?.into_iter().unzip();
+        let objects = read_objects(&self.objects)?;
+        let mut report = diagnose::analyse(recordings, &objects);
+        report.warnings.extend(warnings.into_iter().flatten());
+        Ok((report, objects))
+    }
+}
+
+pub fn read_objects(paths: &[PathBuf]) -> anyhow::Result<Objects> {
+    Objects::parse(paths.iter().map(|path| Ok((path.display().to_string(), read_saved(path)?))))
+}
+
+/// A change to the objects, as manifests.
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct ChangeFiles {
+    /// Answer as if `kubectl apply -f FILE` had been run, and compare
+    #[arg(long, value_name = "FILE")]
+    apply: Vec<PathBuf>,
+
+    /// Answer as if `kubectl delete -f FILE` had been run, and compare
+    #[arg(long, value_name = "FILE")]
+    delete: Vec<PathBuf>,
+}
+
+impl ChangeFiles {
+    pub fn is_empty(&self) -> bool {
+        self.apply.is_empty() && self.delete.is_empty()
+    }
+
+    /// The objects after the change, if there is one. `notes` gets what in it has no effect.
+    pub fn applied_to(&self, objects: &Objects, notes: &mut Vec<String>) -> anyhow::Result<Option<Objects>> {
+        let mut read = |paths: &[PathBuf]| {
+            let mut all = Vec::new();
+            for path in paths {
+                let name = path.display();
+                let found =
+                    Change::objects_in(&read_saved(path)?).with_context(|| format!("cannot read {name}"))?;
+                notes.extend(
+                    found.is_empty().then(|| format!("{name} holds no object that bears on policy.")),
+                );
+                all.extend(found);
+            }
+            anyhow::Ok(all)
+        };
+        let change = Change { apply: read(&self.apply)?, delete: read(&self.delete)? };
+        notes
+            .extend(objects.lacking(&change.delete).map(|object| format!("There is no {object} to delete.")));
+        Ok((!self.is_empty()).then(|| objects.changed(&change)))
+    }
+}
+
+/// Reads the files in parallel, and returns them in order.
+pub fn read_recordings(paths: &[PathBuf]) -> anyhow::Result<Vec<(Recorded, Option<String>)>> {
+    let read =
+        |path: &PathBuf| read_recording(path).with_context(|| format!("cannot read {}", path.display()));
+    thread::scope(|scope| {
+        let batches = paths.chunks(paths.len().div_ceil(READER_THREADS).max(1));
+        let readers: Vec<_> =
+            batches.map(|batch| scope.spawn(move || batch.iter().map(read).collect::<Vec<_>>())).collect();
+        readers
+            .into_iter()
+            .flat_map(|reader| reader.join().unwrap_or_else(|panic| resume_unwind(panic)))
+            .collect()
+    })
+}
+
+/// With a warning if records were skipped.
+fn read_recording(path: &Path) -> Result<(Recorded, Option<String>), ReadError> {
+    let mut reader = Reader::open(path)?;
+    let recorded = Recorded::from_records(path.display().to_string(), reader.header().clone(), &mut reader)?;
+    Ok((recorded, reader.skipped().map(|skipped| format!("{} {skipped}", path.display()))))
+}

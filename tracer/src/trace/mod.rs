@@ -1,0 +1,183 @@
+//! A trace from start to end: it attaches the probes, reads their ring, and hands each record on.
+
+mod output;
+mod selectors;
+mod sink;
+mod stop;
+
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::time::{MissedTickBehavior, interval};
+
+pub use self::output::Destination;
+pub use self::selectors::Selectors;
+use self::selectors::describe;
+use self::sink::{Conclusion, Sink};
+use self::stop::StopConditions;
+pub use self::stop::Until;
+use crate::render::{self, Format};
+use podpath_capture::probes::{Kernel, Probes, kernel_release};
+use podpath_capture::scheduler::{Baseline, SnapshotScheduler};
+use podpath_capture::snapshot::LocalNode;
+use podpath_capture::{Clock, heap};
+use podpath_recording::{Budget, End, Header, Record, Section, Snapshot, Time};
+
+/// How often the ring is read when little is in it, and the file flushed.
+const TICK: Duration = Duration::from_millis(100);
+
+pub struct TraceOptions {
+    pub selectors: Selectors,
+    pub node_name: Option<String>,
+    pub hooks: bool,
+    pub until: Until,
+    pub destination: Option<Destination>,
+    pub failures_only: bool,
+    pub stop_on_fault: bool,
+    /// Absent where standard output takes the recording.
+    pub format: Option<Format>,
+    pub render: render::Options,
+}
+
+pub fn run(trace_options: TraceOptions) -> Result<Conclusion> {
+    trace_options.selectors.check()?;
+    trace_options.until.check()?;
+    trace_options
+        .destination
+        .iter()
+        .try_for_each(|to| to.check(trace_options.format == Some(Format::Pcapng)))?;
+    Kernel::check_privileges()?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    runtime.context("cannot set up timers and signals")?.block_on(async {
+        let mut stop = StopConditions::listen(trace_options.until.clone())?;
+        let mut trace = Trace::start(&trace_options)?;
+        let why = trace.run(&mut stop).await;
+        let finished = trace.finish(why.as_deref().unwrap_or("an error"));
+        stop.stop_command().await;
+        why.and(finished)
+    })
+}
+
+struct Trace {
+    clock: Clock,
+    probes: Probes,
+    scheduler: SnapshotScheduler,
+    sink: Sink,
+    ended: Option<Time>,
+}
+
+impl Trace {
+    fn start(trace_options: &TraceOptions) -> Result<Self> {
+        let clock = Clock::start();
+        let node = LocalNode::open()?;
+        let netns = node.netns();
+        let (filter, warning) = trace_options.selectors.filter(&node);
+        let (attached, baseline_result) = thread::scope(|scope| {
+            let baseline_result = scope.spawn(|| {
+                let name = trace_options.node_name.clone().unwrap_or_else(|| node.name());
+                Baseline::take(node, clock, &filter).map(|baseline| (name, baseline))
+            });
+            let attached = Kernel::examine()
+                .and_then(|kernel| Probes::attach(kernel, &filter, netns, trace_options.hooks));
+            (attached, baseline_result.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        });
+        let ((probes, scope), (node, baseline)) = (attached?, baseline_result?);
+        let (scheduler, snapshots) = SnapshotScheduler::start(baseline, scope)?;
+        let header = Header {
+            id: random_id(clock),
+            podpath: env!("CARGO_PKG_VERSION").into(),
+            node,
+            kernel: kernel_release(),
+            started: clock.started,
+            ready: clock.now(),
+            filter,
+            budget: Budget { burst: podpath_common::BURST, refill_ms: podpath_common::REFILL_MS },
+            features: probes.features,
+            failures_only: trace_options.failures_only,
+            limits: probes.limits.clone(),
+        };
+        let gaps = snapshots.first().map(gaps).unwrap_or_default();
+        let sink = Sink::open(trace_options, &header, snapshots)?;
+        header.limits.iter().chain(&gaps).map(String::as_str).chain(warning).for_each(render::warn);
+        let (what, until) = (describe(&header.filter), trace_options.until.describe());
+        render::error(format_args!("tracing {what} on {}, {until}", header.node));
+        heap::release_free_pages();
+        Ok(Self { clock, probes, scheduler, sink, ended: None })
+    }
+
+    /// Says what ended the trace.
+    async fn run(&mut self, stop: &mut StopConditions) -> Result<String> {
+        let wakeup = self.probes.wakeup().context("cannot wait for the probes' ring")?;
+        let mut ticks = interval(TICK);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        stop.start_command()?;
+        let mut ended = std::pin::pin!(stop.wait());
+        loop {
+            tokio::select! {
+                biased;
+                why = &mut ended => return Ok(why),
+                _ = ticks.tick() => self.tick(),
+                Ok(mut ready) = wakeup.readable() => {
+                    ready.clear_ready();
+                    self.read(self.clock.now());
+                }
+            }
+            if let Some(why) = self.sink.why_to_stop() {
+                return Ok(why.into());
+            }
+        }
+    }
+
+    fn tick(&mut self) {
+        let time = self.clock.now();
+        self.read(time);
+        self.sink.push(Record::Tick { time });
+        self.sink.flush().into_iter().for_each(|netns| self.scheduler.request(netns));
+    }
+
+    fn read(&mut self, until: Time) {
+        while let Some(snapshot) = self.scheduler.next_snapshot() {
+            let is_large = snapshot.host_device.is_none() && snapshot.has(Section::Firewall);
+            self.sink.push(Record::Snapshot(Arc::new(snapshot)));
+            if is_large {
+                heap::release_free_pages();
+            }
+        }
+        self.probes.drain(self.clock, until, |record| {
+            if let Record::Event(event) = &record {
+                // The probes go one at a time, and what the last of them see would be a trail with holes.
+                if self.ended.is_some_and(|end| event.time > end) {
+                    return;
+                }
+                self.scheduler.saw_packet(event.netns);
+            }
+            self.sink.push(record);
+        });
+    }
+
+    fn finish(mut self, why: &str) -> Result<Conclusion> {
+        let time = self.clock.now();
+        self.ended = Some(time);
+        self.probes.detach();
+        self.read(Time(u64::MAX));
+        let Self { scheduler, mut sink, probes, .. } = self;
+        drop(probes);
+        scheduler.finish().for_each(|snapshot| sink.push(Record::Snapshot(Arc::new(snapshot))));
+        sink.finish(End { time, why: why.into() })
+    }
+}
+
+fn gaps(snapshot: &Snapshot) -> Vec<String> {
+    let unread = snapshot.firewall.iter().flat_map(|firewall| &firewall.unread);
+    let unread = unread.map(|(_, why)| {
+        format!("Some rules can't be read, so podpath may not be able to name the rule behind a drop: {why}.")
+    });
+    snapshot.gaps.iter().cloned().chain(unread).collect()
+}
+
+fn random_id(clock: Clock) -> String {
+    let uuid = std::fs::read_to_string("/proc/sys/kernel/random/uuid");
+    uuid.map_or_else(|_| format!("{}-{}", clock.started, std::process::id()), |uuid| uuid.trim().to_owned())
+}

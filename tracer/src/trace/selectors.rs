@@ -1,0 +1,188 @@
+//! The flags that say what to trace, and the filter that they make.
+
+use std::net::IpAddr;
+
+use anyhow::{Result, ensure};
+use ipnet::IpNet;
+
+use podpath_capture::snapshot::LocalNode;
+use podpath_recording::{Filter, Proto, Target};
+
+const KUBELET_PORT: u16 = 10250;
+/// IANA's port, which Calico uses, and Linux's default, which flannel does.
+const VXLAN_PORTS: [u16; 2] = [4789, 8472];
+
+#[derive(Clone, Debug, Default, clap::Args)]
+#[command(next_help_heading = "What to trace (default: the pod ranges, and TCP port 10250)")]
+pub struct Selectors {
+    /// Connections to this address or range; IPv6 with a port is [ADDR]:PORT
+    #[arg(long, value_name = "ADDR|CIDR[:PORT]", value_parser = target)]
+    to: Vec<Target>,
+
+    /// Connections from this address or range
+    #[arg(long, value_name = "ADDR|CIDR", value_parser = source)]
+    from: Vec<IpNet>,
+
+    /// Connections with this port at either end
+    #[arg(long, value_name = "N", value_parser = port)]
+    port: Vec<u16>,
+
+    /// Connections of this protocol; icmp includes ICMPv6
+    #[arg(long, value_enum, ignore_case = true)]
+    proto: Vec<Protocol>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+enum Protocol {
+    Tcp,
+    Udp,
+    Icmp,
+}
+
+impl Selectors {
+    /// Refuses flags that no packet could match together.
+    pub fn check(&self) -> Result<()> {
+        let needs_port =
+            !self.port.is_empty() || !self.to.is_empty() && self.to.iter().all(|to| to.port.is_some());
+        let is_icmp = !self.proto.is_empty() && self.proto.iter().all(|&proto| proto == Protocol::Icmp);
+        ensure!(!(is_icmp && needs_port), "ICMP has no ports, so nothing could match; leave the port out");
+        let is_v4 = |net: &IpNet| net.addr().is_ipv4();
+        let mut to = self.to.iter().filter_map(|to| to.net);
+        ensure!(
+            self.to.is_empty()
+                || self.from.is_empty()
+                || to.any(|to| self.from.iter().any(|from| is_v4(from) == is_v4(&to))),
+            "one of --from and --to is IPv4 and the other IPv6, so nothing could match; use one family"
+        );
+        Ok(())
+    }
+
+    /// With a warning, if the default filter found no pod range.
+    pub fn filter(&self, node: &LocalNode) -> (Filter, Option<&'static str>) {
+        let proto = |proto: &Protocol| match proto {
+            Protocol::Tcp => Proto::TCP,
+            Protocol::Udp => Proto::UDP,
+            Protocol::Icmp => Proto::ICMP,
+        };
+        let mut filter = Filter {
+            to: self.to.clone(),
+            from: self.from.clone(),
+            ports: self.port.clone(),
+            protos: self.proto.iter().map(proto).collect(),
+            vxlan_ports: Vec::new(),
+        };
+        let mut warning = None;
+        if filter == Filter::default() {
+            let range = |net| Target { net: Some(net), ..Target::default() };
+            filter.to.extend(node.pod_ranges().into_iter().map(range));
+            warning = filter.to.is_empty().then_some(
+                "This node shows no pod range, so only TCP port 10250 is traced. Name a range with --to.",
+            );
+            filter.to.push(Target { net: None, port: Some(KUBELET_PORT), proto: Some(Proto::TCP) });
+        }
+        filter.vxlan_ports.extend(VXLAN_PORTS.into_iter().chain(node.vxlan_ports()));
+        filter.vxlan_ports.sort_unstable();
+        filter.vxlan_ports.dedup();
+        (filter, warning)
+    }
+}
+
+/// A filter in a few words, for the line that says that a trace is live.
+pub fn describe(filter: &Filter) -> String {
+    const SHOWN: usize = 6;
+    let list = |lead: &str, mut items: Vec<String>| {
+        if items.len() > SHOWN {
+            let more = items.drain(SHOWN - 1..).len();
+            items.push(format!("{more} more"));
+        }
+        (!items.is_empty()).then(|| format!("{lead}{}", items.join(" or ")))
+    };
+    let net = |net: &IpNet| match net.prefix_len() == net.max_prefix_len() {
+        true => net.addr().to_string(),
+        false => net.to_string(),
+    };
+    let target = |to: &Target| {
+        let proto = to.proto.map(|proto| proto.to_string());
+        let parts = [to.net.as_ref().map(net), proto, to.port.map(|port| format!("port {port}"))];
+        parts.into_iter().flatten().collect::<Vec<_>>().join(" ")
+    };
+    let parts = [
+        list("", filter.protos.iter().map(Proto::to_string).collect()).or(Some("traffic".into())),
+        list("from ", filter.from.iter().map(net).collect()),
+        list("to ", filter.to.iter().map(target).collect()),
+        list("with port ", filter.ports.iter().map(u16::to_string).collect()),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(" ")
+}
+
+fn net(text: &str) -> Option<IpNet> {
+    let text = text.strip_prefix('[').and_then(|inner| inner.strip_suffix(']')).unwrap_or(text);
+    let address = text.parse::<IpAddr>().map(|address| address.to_canonical().into());
+    address.or_else(|_| text.parse().map(|net: IpNet| net.trunc())).ok()
+}
+
+fn port(text: &str) -> Result<u16, String> {
+    text.parse().ok().filter(|&port| port != 0).ok_or_else(|| "a port is a number from 1 to 65535".into())
+}
+
+fn source(text: &str) -> Result<IpNet, String> {
+    net(text).ok_or_else(|| {
+        "give an address or a range, as in 10.42.0.7 or 10.42.0.0/16. Names are not looked up, and a port goes \
+         in --port"
+            .into()
+    })
+}
+
+fn target(text: &str) -> Result<Target, String> {
+    if let Some(net) = net(text) {
+        return Ok(Target { net: Some(net), ..Target::default() });
+    }
+    let is_whole = |host: &str| !host.contains(':') || host.ends_with(']') || host.contains('/');
+    match text.rsplit_once(':').and_then(|(host, port)| Some((net(host).filter(|_| is_whole(host))?, port))) {
+        Some((net, number)) => Ok(Target { net: Some(net), port: Some(port(number)?), proto: None }),
+        None => {
+            Err("give an address or a range, with or without a port, as in 10.42.0.7:10250, 10.42.0.0/16 \
+                     or [fd00::7]:53. Names are not looked up"
+                .into())
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_target_is_an_address_or_a_range_with_or_without_a_port() {
+        for (text, net, port) in [
+            ("10.42.0.7", "10.42.0.7/32", None),
+            ("10.42.0.7/16:53", "10.42.0.0/16", Some(53)),
+            ("fd00::7:53", "fd00::7:53/128", None),
+            ("[fd00::7]:53", "fd00::7/128", Some(53)),
+            ("[fd00::/64]:53", "fd00::/64", Some(53)),
+            ("fd00::/64:53", "fd00::/64", Some(53)),
+            ("::ffff:10.0.0.1", "10.0.0.1/32", None),
+        ] {
+            assert_eq!(target(text), Ok(Target { net: net.parse().ok(), port, proto: None }), "{text}");
+        }
+        for text in
+            ["", "kubelet:10250", "10.0.0.1:0", "10.0.0.1:65536", "10.0.0.0/33", "fd00::7:10250", "[fd00::7"]
+        {
+            assert!(target(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn flags_that_exclude_each_other_are_refused() {
+        let to = vec![target("10.0.0.1:53").unwrap()];
+        let with = |proto, from: &str| Selectors {
+            to: to.clone(),
+            from: vec![source(from).unwrap()],
+            proto: vec![proto],
+            port: Vec::new(),
+        };
+        assert!(with(Protocol::Udp, "10.0.0.2").check().is_ok());
+        assert!(with(Protocol::Icmp, "10.0.0.2").check().is_err());
+        assert!(with(Protocol::Udp, "fd00::2").check().is_err());
+    }
+}
