@@ -34,6 +34,10 @@ rules:
   - apiGroups: [crd.antrea.io]
     resources: [networkpolicies, clusternetworkpolicies]
     verbs: [list]
+  # For the target ingress/….
+  - apiGroups: [networking.k8s.io]
+    resources: [ingresses, ingressclasses]
+    verbs: [list]
   # For the targets metrics, apiservice/… and cluster.
   - apiGroups: [apiregistration.k8s.io]
     resources: [apiservices]
@@ -60,6 +64,11 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [create, get, delete]
+  # Optional: the cluster's public CA, to verify the kubelets' and the API servers' certificates.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [kube-root-ca.crt]
+    verbs: [get]
   # Not needed with --image.
   - apiGroups: [""]
     resources: [pods/exec]

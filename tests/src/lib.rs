@@ -1,6 +1,7 @@
 //! What the tests in `tests/` share.
 
 pub mod load;
+pub mod objects;
 pub mod pair;
 pub mod readme;
 mod schema;

@@ -4,8 +4,10 @@ use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
 use std::thread;
 
-use anyhow::Context;
-use podpath_analysis::diagnose::{self, Report};
+use anyhow::{Context, ensure};
+use podpath_analysis::diagnose::check::{self, Check, Log, RunSummary};
+use podpath_analysis::diagnose::{self, Limits, Report};
+use podpath_analysis::doctor::Facts;
 use podpath_analysis::kubernetes::{Change, Objects};
 use podpath_analysis::path::Recorded;
 use podpath_netfilter::read_saved;
@@ -47,12 +49,58 @@ impl Inputs {
         Ok(inputs)
     }
 
-    pub fn analyse(&self) -> anyhow::Result<(Report, Objects)> {
+    pub fn analyse(&self) -> anyhow::Result<Run> {
         let (recordings, warnings): (Vec<_>, Vec<_>) = read_recordings(&self.recordings)?.into_iter().unzip();
         let objects = read_objects(&self.objects)?;
-        let mut report = diagnose::analyse(recordings, &objects);
+        let (mut report, nodes) = diagnose::analyse(recordings, &objects);
         report.warnings.extend(warnings.into_iter().flatten());
-        Ok((report, objects))
+        Ok(Run { report, objects, nodes, check: None })
+    }
+}
+
+/// What the files of one run come to.
+pub struct Run {
+    pub report: Report,
+    pub objects: Objects,
+    nodes: Vec<Facts>,
+    pub check: Option<Check>,
+}
+
+impl Run {
+    /// Keeps only the flows that count for this check.
+    pub fn graded(mut self, log: Log, limits: Limits) -> Self {
+        let report = &mut self.report;
+        report.flows = report.flows.iter().map(|flow| limits.apply(flow).into_owned()).collect();
+        self.check = Some(check::grade(log, report, &self.objects, &self.nodes, limits));
+        self
+    }
+
+    pub fn compare(&mut self, baseline: Option<&SavedRun>) {
+        self.report.baseline = baseline.map(|saved| self.summary().since(&saved.summary, saved.name.clone()));
+    }
+
+    fn summary(&self) -> RunSummary {
+        RunSummary::new(self.check.as_ref(), &self.report, &self.objects, &self.nodes)
+    }
+}
+
+/// The run of `--baseline`.
+pub struct SavedRun {
+    name: String,
+    summary: RunSummary,
+}
+
+impl SavedRun {
+    pub fn read(folder: Option<&Path>, limits: Limits) -> anyhow::Result<Option<Self>> {
+        let Some(folder) = folder else { return Ok(None) };
+        let read = || {
+            let (inputs, log) = (Inputs::find(&[folder.to_owned()], &[])?, crate::cluster::folder::log(folder)?);
+            ensure!(log.is_some() || !inputs.recordings.is_empty(), "it holds no recording; `check -w FOLDER` saves a run");
+            let run = inputs.analyse()?;
+            Ok(if let Some(log) = log { run.graded(log, limits) } else { run })
+        };
+        let run = read().with_context(|| format!("cannot use the baseline {}", folder.display()))?;
+        Ok(Some(Self { name: folder.display().to_string(), summary: run.summary() }))
     }
 }
 

@@ -34,6 +34,9 @@ pub fn run(Args { words }: Args) -> Result<ExitCode> {
         let guest = vm::Args::new(Kernel::V6_12, &["sh", "-c", script, &pwru.to_string_lossy(), &bench]);
         return vm::boot(&guest, &podpath).map(ExitCode::from);
     }
+    if words == ["check"] {
+        return crate::cluster::beside(&podpath, &[bench.into(), "check".into()]);
+    }
     let path = format!("PATH={}", env::join_paths(search_path())?.display());
     let mut command = as_root("env")?;
     command.arg(path).arg(format!("PODPATH_BIN={}", podpath.display())).arg(bench).args(words);

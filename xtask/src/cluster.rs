@@ -1,7 +1,7 @@
 //! Fetches a real cluster's programs, and starts `podpath-cluster` (tests/src/bin) with them.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::{env, fs};
 
@@ -14,10 +14,11 @@ use crate::dist;
 use crate::install::{self, Package};
 use crate::process::{Run, as_root, exit_code, search_path};
 
-const KUBERNETES: &[&str] = &["kubernetes-server=1.34", "kubernetes-client=1.34", "etcd"];
+const KUBERNETES: &[&str] = &["kubernetes-server=1.34", "kubernetes-client=1.34", "etcd", "coredns", "traefik"];
 /// The nodes' root file system. Installed on the machine itself, containerd and sshd would start there.
 const NODE_PACKAGES: &str = "busybox-static containerd coreutils dash iproute2 ipset iptables libpam-modules \
-                             mount nftables openssh-server runc sudo util-linux conntrack";
+                             mount nftables openssh-server runc sudo util-linux conntrack \
+                             containernetworking-plugins";
 const TOOLS: &[Package] = &[
     Package::named("openssl"),
     Package::new("/usr/bin/jsonschema", "python3-jsonschema", "python3-jsonschema"),
@@ -37,28 +38,34 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
+    let mut command = args.command;
+    if args.test {
+        command.splice(..0, [build::test("cluster")?.into(), "--test-threads=1".into()]);
+    }
+    beside(&build::podpath(Profile::Dev)?, &command)
+}
+
+/// Starts a cluster, and runs the command on the network between its nodes, with that podpath in its PATH.
+pub fn beside(built: &Path, command: &[OsString]) -> Result<ExitCode> {
     install::system(&[install::LAB, TOOLS].concat())?;
     let kubernetes = install::conda("kubernetes", KUBERNETES)?;
     let root = install::cached("cluster-node", NODE_PACKAGES, |root| {
         let packages: Vec<_> = NODE_PACKAGES.split_whitespace().collect();
         Release::open("bookworm", Architecture::HOST)?.unpack_with_dependencies(&packages, root)
     })?;
-    let tests = args.test.then(|| build::test("cluster")).transpose()?;
     let files = tempfile::tempdir()?;
     let [podpath, image, cluster] = ["podpath", "image.tar", "cluster"].map(|name| files.path().join(name));
     // Both are sent to every node, and most of an unoptimised program is its symbols.
-    Command::new("strip").arg(build::podpath(Profile::Dev)?).arg("-o").arg(&podpath).run()?;
+    Command::new("strip").arg(built).arg("-o").arg(&podpath).run()?;
     Command::new("strip").arg(static_cluster()?).arg("-o").arg(&cluster).run()?;
     fs::write(&image, dist::image_of(&podpath)?)?;
 
     let mut up = as_root("env")?;
-    up.arg(format!("PATH={}", env::join_paths(search_path())?.display()));
+    let path = search_path().into_iter().chain([install::promtool()?]);
+    up.arg(format!("PATH={}", env::join_paths(path)?.display()));
     up.arg(cluster).arg("up").arg("--kubernetes").arg(kubernetes).arg("--root").arg(root);
     up.arg("--podpath").arg(podpath).arg("--image").arg(image).arg("--");
-    if let Some(tests) = tests {
-        up.arg(tests).arg("--test-threads=1");
-    }
-    Ok(exit_code(up.args(args.command).current_dir(build::root()).finish()?))
+    Ok(exit_code(up.args(command).current_dir(build::root()).finish()?))
 }
 
 /// It also runs on the nodes as their CNI plugin, and in their pods as the servers.

@@ -7,6 +7,8 @@ use std::{env, fs, io};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use crate::architecture::Architecture;
+use crate::debian::Release;
 use crate::process::{Run, as_root, which};
 
 /// A system package, known by a program or an absolute path that it provides.
@@ -107,6 +109,15 @@ pub fn conda(name: &str, arguments: &[&str]) -> Result<PathBuf> {
             .stdout(io::stderr())
             .run()
     })
+}
+
+/// The folder that has it. Installed, Debian's package would start a server on the machine.
+pub fn promtool() -> Result<PathBuf> {
+    if let Some(folder) = which("promtool").as_deref().and_then(Path::parent) {
+        return Ok(folder.to_owned());
+    }
+    let unpack = |folder: &Path| Release::open("bookworm", Architecture::HOST)?.unpack(&["prometheus"], folder);
+    Ok(cached("promtool", "prometheus", unpack)?.join("usr/bin"))
 }
 
 /// The cache's folder `name`. `fill` gets it empty, unless it has succeeded with this `recipe` before.

@@ -52,6 +52,14 @@ pub enum Cause {
     NotMasqueraded,
     /// A rule exempted the packet from connection tracking, so NAT skipped it.
     Untracked,
+    /// This and the next three come only from a check's own client, and from `doctor`.
+    Certificate,
+    /// The server answered with a 5xx, or with another status than the expected one.
+    HttpStatus,
+    /// The client's resolver does not answer, or does not know the name.
+    Dns,
+    /// A connection to a load balancer reached no node.
+    LoadBalancer,
     /// Only for a degraded flow: the round trip is long.
     Latency,
     /// Only for a degraded flow: the receiver had no room for more data.

@@ -5,6 +5,7 @@
 //! them from and to the frozen types of [`v1`]. The smaller values inside them are still version 1's own. To change
 //! one of those, define it anew beside its user, and convert it in `v1/convert.rs`.
 
+mod certificate;
 mod drop_reason;
 mod drop_site;
 mod event;
@@ -21,11 +22,12 @@ mod snapshot;
 pub mod v1;
 mod writer;
 
+pub use certificate::Certificate;
 pub use drop_reason::{DropReason, Severity};
 pub use drop_site::DropClass;
 pub use event::Event;
 pub use ids::{IfIndex, Mark, NetnsId, SiteId, Time, Vni};
-pub use names::{Certificate, Names, NodeName};
+pub use names::{CertificateFile, Names, NodeName};
 pub use pod_network::is_pool_set;
 pub use reader::{ReadError, Reader, SkippedRecords};
 pub use record::{Header, Record};

@@ -109,6 +109,15 @@ impl Snapshot {
         self.link(self.addresses.iter().find(|own| own.net.addr() == address)?.device)
     }
 
+    /// Those that another host could use, IPv4 first.
+    pub fn addresses_on(&self, is_wanted: impl Fn(&Link) -> bool) -> Vec<IpAddr> {
+        let devices: Vec<_> = self.links.iter().filter(|it| !it.loopback && is_wanted(it)).map(|it| it.index).collect();
+        let held = self.addresses.iter().filter(|address| devices.contains(&address.device));
+        let mut addresses: Vec<_> = held.map(|it| it.net.addr()).filter(|&it| !crate::is_link_local(it)).collect();
+        addresses.sort_by_key(IpAddr::is_ipv6);
+        addresses
+    }
+
     /// Whether a packet to this address is for the namespace itself.
     pub fn is_local(&self, address: IpAddr) -> bool {
         self.routing_tables().is_local(&self.addresses, address)

@@ -16,9 +16,9 @@ fn split_format() -> (Vec<String>, Option<String>) {
     let mut words = std::env::args_os().skip(1).map(|word| word.display().to_string());
     let (mut kept, mut format) = (Vec::new(), None);
     while let Some(word) = words.next() {
-        // -v is the only short option without a value, so only it can come before -o in one word.
+        // Only the short options without a value can come before -o in one word.
         let short =
-            word.strip_prefix('-').and_then(|letters| letters.trim_start_matches('v').strip_prefix('o'));
+            word.strip_prefix('-').and_then(|letters| letters.trim_start_matches(['v', 'q', 'k']).strip_prefix('o'));
         match short.or(word.strip_prefix("--output")) {
             Some("") => format = words.next(),
             Some(value) => format = Some(value.trim_start_matches('=').to_owned()),

@@ -3,15 +3,15 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::{Exit, arguments};
 use crate::cluster::folder::Folder;
 use crate::cluster::{self, Access, Request};
-use crate::inputs::Inputs;
+use crate::inputs::{Inputs, SavedRun};
 use crate::render::{self, ApplyFix, Format};
 use podpath_analysis::Command;
-use podpath_analysis::diagnose::check::{self, Expect, Grade, Log};
+use podpath_analysis::diagnose::check::{Expect, Grade, Log};
 
 /// Test a target from the nodes that call it, and say which client fails and why
 #[derive(clap::Args)]
@@ -24,8 +24,16 @@ pub struct Args {
     #[arg(short, long, value_name = "FOLDER")]
     write: Option<PathBuf>,
 
+    /// Show what changed since the run that `check -w` saved there
+    #[arg(long, value_name = "FOLDER")]
+    baseline: Option<PathBuf>,
+
+    /// Print no progress, and no text if the check passes
+    #[arg(short, long)]
+    quiet: bool,
+
     /// Print the manifests, or the ssh commands, and start nothing
-    #[arg(long, conflicts_with_all = ["output", "write"])]
+    #[arg(long, conflicts_with_all = ["output", "write", "baseline"])]
     dry_run: bool,
 
     #[command(flatten)]
@@ -46,29 +54,33 @@ pub fn run(mut args: Args) -> Result<Exit> {
         return Ok(Exit::NoFault);
     }
     check_format(args.request.expect, args.output)?;
+    if args.quiet {
+        render::be_quiet();
+    }
+    let baseline = SavedRun::read(args.baseline.as_deref(), args.render.limits.limits())?;
     let folder = Folder::new(args.write.as_deref())?;
     let log = cluster::check(&args.request, &args.access, &folder)?;
     args.render.fix_command = Some(fix_command(&args));
-    print_result(log, Inputs::find(std::slice::from_ref(&folder.path), &[])?, args.output, args.render)
+    print_result(log, Inputs::find(std::slice::from_ref(&folder.path), &[])?, baseline.as_ref(), args.output, args.render)
 }
 
 /// Prints a check's result from the files that it wrote.
 pub(super) fn print_result(
     log: Log,
     inputs: Inputs,
+    baseline: Option<&SavedRun>,
     format: Format,
     mut options: render::Options,
 ) -> Result<Exit> {
     check_format(log.expect, format)?;
-    let (mut report, objects) = inputs.analyse()?;
-    options.objects = objects.into();
-    report.warnings.iter().for_each(render::warn);
-    let limits = options.limits.limits();
-    report.flows = report.flows.iter().map(|flow| limits.apply(flow).into_owned()).collect();
-    let mut check = check::grade(log, &mut report);
-    if limits.results(&report.flows, &report.paths).iter().any(|result| result.exceeded) {
-        check.result = Grade::Failed;
+    let mut run = inputs.analyse()?.graded(log, options.limits.limits());
+    run.compare(baseline);
+    let (mut report, check) = (run.report, run.check.context("the check has no result")?);
+    options.objects = run.objects.into();
+    if render::is_quiet() && format == Format::Text && check.result == Grade::Passed {
+        return Ok(Exit::NoFault);
     }
+    report.warnings.iter().for_each(render::warn);
     if check.expect == Expect::Denied {
         // The denial is wanted, so no format may offer to undo it.
         for flow in &mut report.flows {

@@ -97,11 +97,13 @@ pub fn main() -> ExitCode {
     }
 }
 
-/// A script that asked for JSON gets the error as JSON too, unless it got a report: it reads only one object.
+/// A script that asked for JSON or metrics gets the error in that form too, unless it got a report already.
 fn could_not_run(message: &str) -> ExitCode {
-    if arguments::format().is_some_and(|format| format == "json") && !render::has_printed() {
-        // The message is on standard error already.
-        let _ = render::json(&serde_json::json!({"schema": 1, "error": message}), render::stdout());
-    }
+    // The message is on standard error already.
+    let _ = match arguments::format().as_deref().filter(|_| !render::has_printed()) {
+        Some("json") => render::json(&serde_json::json!({"schema": 1, "error": message}), render::stdout()),
+        Some("prometheus") => render::prometheus::Metrics::new(false).write(render::stdout()),
+        _ => Ok(()),
+    };
     ExitCode::from(2)
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{bail, ensure};
 
 use super::{Exit, arguments};
-use crate::inputs::{ChangeFiles, Inputs};
+use crate::inputs::{ChangeFiles, Inputs, Run, SavedRun};
 use crate::render::reach::Answers;
 use crate::render::{self, ApplyFix, Format};
 use podpath_analysis::Command;
@@ -25,6 +25,10 @@ pub struct Args {
     #[command(flatten)]
     change: ChangeFiles,
 
+    /// Show what changed since the recordings or the check in this folder
+    #[arg(long, value_name = "FOLDER", conflicts_with_all = ["apply", "delete"])]
+    baseline: Option<PathBuf>,
+
     /// The output's format
     #[arg(short, long, value_enum, value_name = "FORMAT", default_value_t)]
     output: Format,
@@ -39,15 +43,18 @@ pub fn run(mut args: Args) -> anyhow::Result<Exit> {
     if !args.change.is_empty() {
         return with_change(&args, &inputs);
     }
+    let baseline = SavedRun::read(args.baseline.as_deref(), args.render.limits.limits())?;
     if let [folder] = args.files.as_slice()
         && let Some(log) = crate::cluster::folder::log(folder)?
     {
-        return super::check::print_result(log, inputs, args.output, args.render);
+        return super::check::print_result(log, inputs, baseline.as_ref(), args.output, args.render);
     }
     if inputs.recordings.is_empty() {
         bail!("no file named *.podpath is in that folder; `podpath trace -w FILE` writes one");
     }
-    let (report, objects) = inputs.analyse()?;
+    let mut run = inputs.analyse()?;
+    run.compare(baseline.as_ref());
+    let Run { report, objects, .. } = run;
     args.render.objects = objects.into();
     report.warnings.iter().for_each(render::warn);
     args.render.recordings = inputs.recordings;
@@ -72,7 +79,7 @@ fn with_change(args: &Args, inputs: &Inputs) -> anyhow::Result<Exit> {
         "--apply and --delete need the cluster's objects; add --objects FILE"
     );
     ensure!(!inputs.recordings.is_empty(), "no file named *.podpath is in that folder");
-    let (mut report, objects) = inputs.analyse()?;
+    let Run { mut report, objects, .. } = inputs.analyse()?;
     let changed = args.change.applied_to(&objects, &mut report.warnings)?.unwrap_or_default();
     report.warnings.extend(reach::policy_notes(&changed));
     report.warnings.iter().for_each(render::warn);

@@ -27,6 +27,10 @@ pub struct Args {
     #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     node_name: Option<String>,
 
+    /// What `kubectl get -A -o yaml` or `-o json` printed, for names, policies and `-o fix`
+    #[arg(long, value_name = "FILE")]
+    objects: Vec<PathBuf>,
+
     /// How to print the verdicts
     #[arg(short, long, value_enum, value_name = "FORMAT", default_value_t)]
     output: Format,
@@ -78,7 +82,8 @@ fn size(text: &str) -> Result<u64, String> {
     text.parse().map(|size: bytesize::ByteSize| size.0).map_err(|_| "give a size such as 200M or 1G".into())
 }
 
-pub fn run(args: Args) -> anyhow::Result<Exit> {
+pub fn run(mut args: Args) -> anyhow::Result<Exit> {
+    args.render.objects = crate::inputs::read_objects(&args.objects)?.into();
     let destination = match args.write {
         Some(path) => Some(Destination::new(path, args.force, args.max_size, args.ring)),
         None if args.output == Format::Pcapng => Some(Destination::temporary(args.max_size)?),
@@ -87,6 +92,7 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     let format = Some(args.output).filter(|_| !destination.as_ref().is_some_and(Destination::is_stdout));
     let conclusion = trace::run(TraceOptions {
         selectors: args.selectors,
+        object_files: args.objects,
         node_name: args.node_name,
         hooks: args.hooks,
         until: Until {

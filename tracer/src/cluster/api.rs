@@ -33,6 +33,8 @@ impl Resource {
     pub const SERVICE_ACCOUNTS: Self = Self::new("ServiceAccount", "", "serviceaccounts");
     pub const SLICES: Self = Self::new("EndpointSlice", "discovery.k8s.io", "endpointslices");
     pub const POLICIES: Self = Self::new("NetworkPolicy", "networking.k8s.io", "networkpolicies");
+    pub const INGRESSES: Self = Self::new("Ingress", "networking.k8s.io", "ingresses");
+    pub const INGRESS_CLASSES: Self = Self::new("IngressClass", "networking.k8s.io", "ingressclasses");
     pub const API_SERVICES: Self = Self::new("APIService", "apiregistration.k8s.io", "apiservices");
     pub const ROLES: Self = Self::new("Role", "rbac.authorization.k8s.io", "roles");
     pub const ROLE_BINDINGS: Self = Self::new("RoleBinding", "rbac.authorization.k8s.io", "rolebindings");
@@ -143,16 +145,18 @@ impl From<kube::Error> for ApiError {
 #[derive(Clone)]
 pub struct Api {
     pub client: Client,
+    /// The server, and the proxy that leads there, for a message.
     pub url: String,
     pub rancher_advice: Option<String>,
 }
 
 impl Api {
-    pub fn new(ClientConfig { mut config, rancher_advice }: ClientConfig) -> Result<Self, ApiError> {
+    pub fn new(ClientConfig { mut config, rancher_advice, proxy_source }: ClientConfig) -> Result<Self, ApiError> {
         config.connect_timeout = Some(CONNECT_TIMEOUT);
         // The built-in retries would hide an outage that podpath should report.
         config.default_retry = false;
-        let url = config.cluster_url.to_string();
+        let through = proxy_source.map(|source| format!(" (through the proxy in {source})")).unwrap_or_default();
+        let url = format!("{}{through}", config.cluster_url);
         Ok(Self { client: Client::try_from(config)?, url, rancher_advice })
     }
 

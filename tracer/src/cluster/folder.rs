@@ -7,7 +7,6 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use podpath_analysis::diagnose::check::Log;
@@ -38,9 +37,10 @@ impl Folder {
         self.write(&format!("{plain:.200}.podpath"), bytes)
     }
 
-    pub(super) fn save_objects(&self, objects: &[Value]) -> Result<()> {
-        let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
-        self.write("objects.json", &serde_json::to_vec_pretty(&list)?)
+    /// Each is JSON, and gets a line.
+    pub(super) fn save_objects(&self, objects: &[String]) -> Result<()> {
+        let list = format!("{{\"apiVersion\": \"v1\", \"kind\": \"List\", \"items\": [\n{}\n]}}\n", objects.join(",\n"));
+        self.write("objects.json", list.as_bytes())
     }
 
     pub(super) fn save_log(&self, log: &Log) -> Result<()> {

@@ -3,10 +3,12 @@
 use std::env;
 use std::path::PathBuf;
 
+use futures::FutureExt;
 use kube::Config;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 
 use super::error::NoObjects;
+use super::proxy;
 
 const RKE2: &str = "/etc/rancher/rke2/rke2.yaml";
 const RANCHER_PROXY: &str = "/k8s/clusters/";
@@ -15,13 +17,21 @@ pub struct ClientConfig {
     pub config: Config,
     /// What to try if calls fail, where they go through Rancher.
     pub rancher_advice: Option<String>,
+    /// What sends the calls to a proxy.
+    pub proxy_source: Option<&'static str>,
 }
 
-pub async fn find(file: Option<&PathBuf>, context: Option<&str>) -> Result<ClientConfig, NoObjects> {
+impl From<Config> for ClientConfig {
+    fn from(config: Config) -> Self {
+        Self { config, rancher_advice: None, proxy_source: None }
+    }
+}
+
+pub fn find(file: Option<&PathBuf>, context: Option<&str>) -> Result<ClientConfig, NoObjects> {
     let files = files(file);
     if files.is_empty() {
         if let Ok(config) = Config::incluster() {
-            return Ok(ClientConfig { config, rancher_advice: None });
+            return Ok(config.into());
         }
         let missing =
             NoObjects::new(format!("there is no kubeconfig in $KUBECONFIG, ~/.kube/config or {RKE2}"));
@@ -40,12 +50,40 @@ pub async fn find(file: Option<&PathBuf>, context: Option<&str>) -> Result<Clien
     }
     let (all, direct) = contexts(&merged);
     let options = KubeConfigOptions { context: context.map(str::to_owned), ..Default::default() };
-    let config = Config::from_custom_kubeconfig(merged, &options).await.map_err(|error| {
+    let mut config = load_without_proxy_variables(merged, &options).map_err(|error| {
         NoObjects::new(format!("cannot use the kubeconfig: {error}"))
             .advise(format!("Choose a --context from: {}.", all.join(", ")))
     })?;
     let rancher_advice = config.cluster_url.path().contains(RANCHER_PROXY).then(|| rancher_advice(&direct));
-    Ok(ClientConfig { config, rancher_advice })
+    let proxy_source = choose_proxy(&mut config)?;
+    Ok(ClientConfig { config, rancher_advice, proxy_source })
+}
+
+/// kube reads these variables otherwise than kubectl does, and fails on some that kubectl takes.
+fn load_without_proxy_variables(kubeconfig: Kubeconfig, options: &KubeConfigOptions) -> anyhow::Result<Config> {
+    let saved = ["HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"].map(|name| (name, env::var_os(name)));
+    // SAFETY: only Rust's own code, which takes a lock, reads the environment until a name is looked up. That begins
+    // once the configuration is loaded.
+    saved.iter().for_each(|(name, _)| unsafe { env::remove_var(name) });
+    let loaded = Config::from_custom_kubeconfig(kubeconfig, options).now_or_never();
+    for (name, value) in saved {
+        // SAFETY: as above.
+        value.into_iter().for_each(|value| unsafe { env::set_var(name, value) });
+    }
+    Ok(loaded.ok_or_else(|| anyhow::anyhow!("it did not load at once"))??)
+}
+
+fn choose_proxy(config: &mut Config) -> Result<Option<&'static str>, NoObjects> {
+    if config.proxy_url.is_some() {
+        return Ok(Some("the kubeconfig's proxy-url"));
+    }
+    let (url, is_https) = (&config.cluster_url, config.cluster_url.scheme_str() != Some("http"));
+    let host = url.host().unwrap_or_default().trim_matches(['[', ']']).to_owned();
+    let request = proxy::Request { is_https, host, port: url.port_u16().unwrap_or(if is_https { 443 } else { 80 }) };
+    let Some((variable, value)) = request.proxy(|name| env::var(name).ok()) else { return Ok(None) };
+    let url = if value.contains("://") { value } else { format!("http://{value}") };
+    config.proxy_url = Some(url.parse().map_err(|_| NoObjects::new(format!("{variable} is not a URL")))?);
+    Ok(Some(variable))
 }
 
 fn files(given: Option<&PathBuf>) -> Vec<PathBuf> {

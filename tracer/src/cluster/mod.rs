@@ -4,14 +4,17 @@
 
 pub mod agent;
 mod api;
+mod connect;
 mod error;
 pub mod folder;
 mod kubeconfig;
+mod name_service;
 mod objects;
 mod plan;
 mod policy_kinds;
 mod progress;
 mod protocol;
+mod proxy;
 mod request;
 mod run;
 mod target;
@@ -25,6 +28,7 @@ pub use run::{check, dry_run, survey};
 fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     use anyhow::Context;
 
+    name_service::use_built_in_sources();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.context("cannot set up timers and signals")?;
     let result = runtime.block_on(work);

@@ -16,8 +16,8 @@ pub struct Progress {
 
 impl Progress {
     pub fn node(&self, node: &str, step: &str) {
-        if self.screen.is_hidden() {
-            return render::error(format_args!("{node}: {step}"));
+        if self.screen.is_hidden() || render::is_quiet() {
+            return render::progress(format_args!("{node}: {step}"));
         }
         let mut lines = self.lines.borrow_mut();
         let line = lines.entry(node.to_owned()).or_insert_with(|| {
@@ -35,7 +35,11 @@ impl Progress {
 
     /// A line that stays.
     pub fn say(&self, message: &str) {
-        self.screen.suspend(|| render::error(message));
+        self.screen.suspend(|| render::progress(message));
+    }
+
+    pub fn warn(&self, message: &str) {
+        self.screen.suspend(|| render::warn(message));
     }
 }
 

@@ -1,12 +1,14 @@
 //! The messages between `check` and its agent on a node: one reply to each request, as JSON.
 //! `Hello` must keep its form in every release, because it is how two versions find out that they differ.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use podpath_analysis::diagnose::check::{ClientResult, Destination};
+use super::connect::resolver::Resolution;
+use podpath_analysis::diagnose::check::{Client, ClientResult, Destination};
 use podpath_analysis::doctor::Probes;
 use podpath_recording::{Names, Proto};
 
@@ -26,7 +28,16 @@ pub enum AgentRequest {
         node: String,
         selectors: Vec<String>,
     },
-    Connect(Vec<ConnectRequest>),
+    Names,
+    Resolve {
+        lookups: Vec<Lookup>,
+        timeout: Duration,
+    },
+    Connect {
+        requests: Vec<ConnectRequest>,
+        /// The authorities that the requests name, in PEM.
+        bundles: BTreeMap<String, String>,
+    },
     Stop,
     /// Read the node's state into a recording without events.
     Examine,
@@ -42,7 +53,9 @@ pub enum AgentReply {
     Failed(String),
     Hello(Hello),
     Workloads(Workloads),
-    /// In the order of the requests.
+    Names(Names),
+    /// This and the next are in the order of the requests.
+    Resolved(Vec<Result<Resolution, String>>),
     Seen(Vec<ClientResult>),
     Stopped {
         size: usize,
@@ -93,10 +106,21 @@ pub struct ProxiedPort {
     pub backends: Vec<SocketAddr>,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Lookup {
+    pub client: Client,
+    /// Without one, only the client's settings are read.
+    pub name: Option<String>,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ConnectRequest {
-    /// The addresses of the pod to connect from. None for the node itself.
-    pub from: Vec<IpAddr>,
-    #[serde(rename = "aim")]
+    pub client: Client,
     pub destination: Destination,
+    /// How long after the first request it starts.
+    pub delay: Duration,
+    /// For TCP's handshake.
+    pub connect_timeout: Duration,
+    /// For each later step.
+    pub timeout: Duration,
 }

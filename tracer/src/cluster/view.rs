@@ -7,18 +7,25 @@ use podpath_analysis::kubernetes::{
     Backend, EndpointSlice, Name, Node, Object, Objects, Phase, Pod, Protocol, Service, ServicePort,
 };
 
-use super::protocol::{Hello, ProxiedPort, Workloads};
+use super::connect::resolver::Resolution;
+use super::protocol::{Hello, Lookup, ProxiedPort, Workloads};
 
 #[derive(Debug, Default)]
 pub struct ClusterView {
     pub objects: Objects,
     /// Without the API server, a pod's name is its address, and a Service is what kube-proxy last knew of it.
     pub from_api: bool,
+    /// The cluster's own authorities, in PEM.
+    pub authorities: Option<String>,
+    /// What the clients' resolvers gave, or why one could not be asked.
+    pub resolutions: BTreeMap<Lookup, Result<Resolution, String>>,
 }
 
 impl ClusterView {
-    pub fn from_api(manifests: &[serde_json::Value]) -> anyhow::Result<Self> {
-        Ok(Self { objects: Objects::from_api(manifests)?, from_api: true })
+    pub fn from_api(objects: impl IntoIterator<Item = Object>) -> Self {
+        let mut view = Self { from_api: true, ..Self::default() };
+        view.objects.extend(objects);
+        view
     }
 
     /// The name of a host's Node object, which may differ from its hostname.

@@ -59,6 +59,7 @@ impl Flows {
         unless_empty("comparisons", &overview.comparisons, out)?;
         unless_empty("limits", &overview.limits, out)?;
         report.answers.iter().try_for_each(|answers| field("answers", answers, out))?;
+        report.baseline.iter().try_for_each(|baseline| field("baseline", baseline, out))?;
         unless_empty("warnings", &report.warnings, out)?;
         check.map_or(Ok(()), |check| field("check", check, out))?;
         writeln!(out, "}}")

@@ -1,6 +1,7 @@
 //! Formats a diagnosis for a terminal, a script, a browser, Wireshark, a CI server or kubectl.
 //! Nothing here concludes anything, and text from a node or a cluster stays text in every format.
 
+mod baseline;
 pub mod check;
 mod doctor;
 pub mod explain;
@@ -15,6 +16,7 @@ mod overview;
 mod pcapng;
 mod phrases;
 mod printer;
+pub mod prometheus;
 pub mod reach;
 pub mod records;
 mod status;
@@ -33,7 +35,7 @@ pub use doctor::checkup;
 pub use json::json;
 pub use printer::{Printer, Tone};
 pub use stream::{Stream, Written};
-pub use terminal::{Terminal, clean, error, has_printed, stdout, warn};
+pub use terminal::{Terminal, be_quiet, clean, error, has_printed, is_quiet, progress, stdout, warn};
 
 use podpath_analysis::Command;
 use podpath_analysis::diagnose::Report;
@@ -54,6 +56,8 @@ pub enum Format {
     Junit,
     /// NetworkPolicies that allow the failed flows, for `kubectl apply -f -`
     Fix,
+    /// Metrics in Prometheus' text format
+    Prometheus,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]

@@ -40,7 +40,11 @@ pub fn basis(verdict: &Verdict, first: Timestamp, last: Timestamp, verbose: bool
     let kernel_words = verdict.kernel.as_ref().filter(|_| verbose || verdict.cause == Some(Cause::Other));
     let kernel_words =
         kernel_words.map(|kernel_words| format!(" ({})", kernel(kernel_words))).unwrap_or_default();
-    format!("{}{kernel_words}, {}", evidence(verdict.evidence), period(first, last))
+    let evidence = match (verdict.cause, verdict.evidence) {
+        (Some(Cause::Certificate | Cause::HttpStatus | Cause::Dns), Evidence::Observed) => "observed by the client",
+        (_, other) => evidence(other),
+    };
+    format!("{evidence}{kernel_words}, {}", period(first, last))
 }
 
 /// As in `dropped on server-1 by NetworkPolicy`.
@@ -151,6 +155,10 @@ fn cause_parts(cause: Cause) -> (&'static str, &'static str) {
         Cause::Bridge => (" ", "by a bridge"),
         Cause::NotMasqueraded => (": ", "it left without masquerade"),
         Cause::Untracked => (": ", "NOTRACK kept it from being translated"),
+        Cause::Certificate => (": ", "the client rejects the server's certificate"),
+        Cause::HttpStatus => (": ", "the server answers with an HTTP error"),
+        Cause::Dns => (": ", "the DNS lookup fails"),
+        Cause::LoadBalancer => (": ", "the load balancer passes nothing on"),
         Cause::Latency => (": ", "the round trip is long"),
         Cause::ReceiveWindow => (": ", "the receive window is full"),
         Cause::Other => (" ", "by the kernel"),
@@ -163,6 +171,7 @@ fn degradation(degraded: &Degraded) -> String {
         Cause::PacketLoss => "with packet loss".to_owned(),
         Cause::Application => "the server was slow".to_owned(),
         Cause::ReceiveWindow => "the receiver was slow".to_owned(),
+        Cause::HttpStatus => "with an HTTP error".to_owned(),
         Cause::Queue => "a queue held it up".to_owned(),
         Cause::Latency => "with high latency".to_owned(),
         other => format!("some packets failed{}", cause(other)),

@@ -7,6 +7,7 @@ use anyhow::{Context, bail};
 use super::fix::Fixes;
 use super::groups::FlowGroups;
 use super::overview::Collector;
+use super::prometheus::Metrics;
 use super::{Format, Options, Printer, html, json, junit, pcapng, text, warn};
 use podpath_analysis::diagnose::{FlowReport, Report};
 
@@ -35,6 +36,7 @@ enum FormatState {
     Pcapng(pcapng::Verdicts),
     Junit(FlowGroups),
     Fix(Fixes),
+    Prometheus(Metrics),
 }
 
 /// What the exit code depends on, besides the verdicts.
@@ -61,6 +63,7 @@ impl<W: Write> Stream<W> {
             Format::Html => FormatState::Html(FlowGroups::new(max_groups), Fixes::default()),
             Format::Junit => FormatState::Junit(FlowGroups::new(max_groups)),
             Format::Fix => FormatState::Fix(Fixes::default()),
+            Format::Prometheus => FormatState::Prometheus(Metrics::new(true)),
             Format::Pcapng if options.recordings.is_empty() => {
                 bail!("-o pcapng takes its packets from a recording; add `-w FILE`")
             }
@@ -95,7 +98,7 @@ impl<W: Write> Stream<W> {
         let Self { mut out, options, state, collector } = self;
         let overview = collector.finish(report);
         // These formats have no place for the limits.
-        if matches!(state, FormatState::Pcapng(_) | FormatState::Fix(_)) {
+        if matches!(state, FormatState::Pcapng(_) | FormatState::Fix(_) | FormatState::Prometheus(_)) {
             overview.exceeded().for_each(|result| warn(&result.summary));
         }
         let mut fix = false;
@@ -117,6 +120,10 @@ impl<W: Write> Stream<W> {
             ),
             FormatState::Pcapng(verdicts) => Ok(pcapng::write(&verdicts, &options.recordings, &mut out)?),
             FormatState::Junit(groups) => junit::write(&groups, &overview, report, &mut out),
+            FormatState::Prometheus(mut metrics) => {
+                metrics.add_report(report);
+                metrics.write(&mut out)
+            }
             FormatState::Fix(fixes) => {
                 let manifests = fixes.conclude(&options.objects, options.fix_scope)?;
                 fix = !manifests.is_empty();
@@ -140,6 +147,7 @@ impl<W: Write> Stream<W> {
             }
             FormatState::Pcapng(verdicts) => verdicts.add(flow),
             FormatState::Fix(fixes) => fixes.add(flow),
+            FormatState::Prometheus(metrics) => metrics.add_flow(flow),
         }
         Ok(())
     }

@@ -57,6 +57,24 @@ pub fn clean(text: &str) -> Cow<'_, str> {
     Cow::Owned(cleaned)
 }
 
+static IS_QUIET: AtomicBool = AtomicBool::new(false);
+
+/// Turns [`progress`] off for the rest of the process.
+pub fn be_quiet() {
+    IS_QUIET.store(true, Ordering::Relaxed);
+}
+
+pub fn is_quiet() -> bool {
+    IS_QUIET.load(Ordering::Relaxed)
+}
+
+/// Says on standard error what podpath is doing.
+pub fn progress(message: impl Display) {
+    if !is_quiet() {
+        error(message);
+    }
+}
+
 /// Writes a warning to standard error.
 pub fn warn(message: impl Display) {
     error(format_args!("warning: {message}"));

@@ -5,6 +5,7 @@ mod selectors;
 mod sink;
 mod stop;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
@@ -30,6 +31,8 @@ const TICK: Duration = Duration::from_millis(100);
 
 pub struct TraceOptions {
     pub selectors: Selectors,
+    /// Where `render.objects` are from.
+    pub object_files: Vec<PathBuf>,
     pub node_name: Option<String>,
     pub hooks: bool,
     pub until: Until,
@@ -73,7 +76,7 @@ impl Trace {
         let clock = Clock::start();
         let node = LocalNode::open()?;
         let netns = node.netns();
-        let (filter, warning) = trace_options.selectors.filter(&node);
+        let (filter, warning) = trace_options.selectors.filter(&node, &trace_options.render.objects)?;
         let (attached, baseline_result) = thread::scope(|scope| {
             let baseline_result = scope.spawn(|| {
                 let name = trace_options.node_name.clone().unwrap_or_else(|| node.name());

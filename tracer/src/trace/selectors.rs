@@ -5,7 +5,8 @@ use std::net::IpAddr;
 use anyhow::{Result, ensure};
 use ipnet::IpNet;
 
-use podpath_capture::snapshot::LocalNode;
+use podpath_analysis::kubernetes::{Objects, Reference, Workload, WorkloadKind};
+use podpath_capture::snapshot::{Container, LocalNode};
 use podpath_recording::{Filter, Proto, Target};
 
 const KUBELET_PORT: u16 = 10250;
@@ -22,6 +23,10 @@ pub struct Selectors {
     /// Connections from this address or range
     #[arg(long, value_name = "ADDR|CIDR", value_parser = source)]
     from: Vec<IpNet>,
+
+    /// Connections of this pod, which runs on this node or is in --objects
+    #[arg(long, value_name = "NS/NAME", value_parser = pod)]
+    pod: Vec<Reference>,
 
     /// Connections with this port at either end
     #[arg(long, value_name = "N", value_parser = port)]
@@ -49,7 +54,7 @@ impl Selectors {
         let is_v4 = |net: &IpNet| net.addr().is_ipv4();
         let mut to = self.to.iter().filter_map(|to| to.net);
         ensure!(
-            self.to.is_empty()
+            self.to.is_empty() || !self.pod.is_empty()
                 || self.from.is_empty()
                 || to.any(|to| self.from.iter().any(|from| is_v4(from) == is_v4(&to))),
             "one of --from and --to is IPv4 and the other IPv6, so nothing could match; use one family"
@@ -58,7 +63,7 @@ impl Selectors {
     }
 
     /// With a warning, if the default filter found no pod range.
-    pub fn filter(&self, node: &LocalNode) -> (Filter, Option<&'static str>) {
+    pub fn filter(&self, node: &LocalNode, objects: &Objects) -> Result<(Filter, Option<&'static str>)> {
         let proto = |proto: &Protocol| match proto {
             Protocol::Tcp => Proto::TCP,
             Protocol::Udp => Proto::UDP,
@@ -71,6 +76,10 @@ impl Selectors {
             protos: self.proto.iter().map(proto).collect(),
             vxlan_ports: Vec::new(),
         };
+        for pod in &self.pod {
+            // A filter matches a packet or its reverse, so this also takes the connections to the pod.
+            filter.from.extend(pod_addresses(pod, node, objects)?.into_iter().map(IpNet::from));
+        }
         let mut warning = None;
         if filter == Filter::default() {
             let range = |net| Target { net: Some(net), ..Target::default() };
@@ -83,8 +92,39 @@ impl Selectors {
         filter.vxlan_ports.extend(VXLAN_PORTS.into_iter().chain(node.vxlan_ports()));
         filter.vxlan_ports.sort_unstable();
         filter.vxlan_ports.dedup();
-        (filter, warning)
+        Ok((filter, warning))
     }
+}
+
+/// What runs on this node comes first, because saved objects may be old.
+fn pod_addresses(reference: &Reference, node: &LocalNode, objects: &Objects) -> Result<Vec<IpAddr>> {
+    let local = match reference {
+        Reference::Workload(Workload { kind: WorkloadKind::Pod, name }) => Container::of_pod(&name.namespace, &name.name),
+        _ => None,
+    };
+    let (netns, listed) = (local.and_then(|container| container.netns()), reference.pods(objects));
+    ensure!(
+        netns != Some(node.netns()) && !listed.iter().any(|pod| pod.host_network),
+        "{reference} is on the host network, so its packets are the node's; select them with --port"
+    );
+    let here = node.pods().into_iter().find(|pod| Some(pod.netns) == netns);
+    let addresses = match here {
+        Some(pod) => node.pod_addresses(&pod),
+        None => listed.iter().flat_map(|pod| pod.addresses.iter().copied()).collect(),
+    };
+    ensure!(!addresses.is_empty(), match objects.pods().next() {
+        None => format!("{reference} does not run on this node; to find it elsewhere, add --objects FILE"),
+        Some(_) if listed.is_empty() => reference.not_found(objects),
+        Some(_) => format!("{reference} has no address"),
+    });
+    Ok(addresses)
+}
+
+/// A workload's name is taken too.
+fn pod(text: &str) -> Result<Reference, String> {
+    let reference = if text.matches('/').count() == 1 { format!("pod/{text}").parse() } else { text.parse() };
+    let workload = reference.ok().filter(|it| matches!(it, Reference::Workload(_)));
+    workload.ok_or_else(|| "give the pod's namespace and name, as in shop/web-1".into())
 }
 
 /// A filter in a few words, for the line that says that a trace is live.
@@ -179,7 +219,7 @@ mod tests {
             to: to.clone(),
             from: vec![source(from).unwrap()],
             proto: vec![proto],
-            port: Vec::new(),
+            ..Selectors::default()
         };
         assert!(with(Protocol::Udp, "10.0.0.2").check().is_ok());
         assert!(with(Protocol::Icmp, "10.0.0.2").check().is_err());

@@ -17,6 +17,8 @@ use crate::up::kubectl;
 
 const WATCHED: [&str; 3] =
     ["/api/v1/pods", "/api/v1/namespaces", "/apis/networking.k8s.io/v1/networkpolicies"];
+/// The benchmark's pods run nowhere.
+const WATCH: &str = "watch=1&labelSelector=!lab.test/unreal";
 
 /// All the objects of one kind, by their uids.
 type Objects = BTreeMap<String, Value>;
@@ -64,7 +66,7 @@ pub fn start(fabric: &Netns, nodes: Vec<Netns>) {
 
 fn watch(fabric: &Netns, path: &'static str, changes: &Sender<(&'static str, Objects)>) -> Result<()> {
     let mut kubectl = kubectl(fabric);
-    kubectl.args(["get", "--raw", &format!("{path}?watch=1")]).stdout(Stdio::piped()).stderr(Stdio::null());
+    kubectl.args(["get", "--raw", &format!("{path}?{WATCH}")]).stdout(Stdio::piped()).stderr(Stdio::null());
     let mut child = kubectl.spawn()?;
     let events =
         serde_json::Deserializer::from_reader(BufReader::new(child.stdout.take().context("no pipe")?));

@@ -9,15 +9,15 @@ use sha2::{Digest, Sha256};
 
 use crate::STATE;
 
-/// What podpath documents that it needs or uses, and the server of the `web` pods.
-const APPLETS: &str = "sh head chmod mkdir rm sleep gzip sha256sum httpd";
+/// What podpath documents that it needs or uses, the server of the `web` pods, and a real client.
+const APPLETS: &str = "sh head chmod mkdir rm sleep gzip sha256sum httpd wget timeout";
 
 pub fn write(root: &Path) -> Result<()> {
     let busybox = fs::read(root.join("bin/busybox"))?;
     image("pause", &["/sleep", "2147483647"], &[("sleep", &busybox)], "")?;
     image("busybox", &[], &[("bin/busybox", &busybox), ("www/index.html", &[b'.'; 5000])], APPLETS)?;
 
-    // Like metrics-server's and CoreDNS's, it has no shell.
+    // Like metrics-server's, it has no shell.
     let (certificate, key) =
         (fs::read(format!("{STATE}/server.crt"))?, fs::read(format!("{STATE}/server.key"))?);
     let server = fs::read("/proc/self/exe")?;

@@ -79,7 +79,11 @@ fi
 cp $state/cni /opt/cni/bin/lab
 printf '#!/bin/sh\ncat > /dev/null\necho %s\n' "'{\"cniVersion\": \"0.3.1\"}'" > /opt/cni/bin/loopback
 chmod +x /opt/cni/bin/loopback
-echo '{"cniVersion": "0.4.0", "name": "lab", "plugins": [{"type": "lab"}]}' > /etc/cni/net.d/10-lab.conflist
+ln -s /usr/lib/cni/portmap /opt/cni/bin/portmap
+cat > /etc/cni/net.d/10-lab.conflist <<END
+{"cniVersion": "0.4.0", "name": "lab",
+ "plugins": [{"type": "lab"}, {"type": "portmap", "capabilities": {"portMappings": true}}]}
+END
 cat > /etc/containerd/config.toml <<END
 version = 2
 disabled_plugins = ["io.containerd.snapshotter.v1.aufs", "io.containerd.snapshotter.v1.zfs"]
@@ -102,13 +106,16 @@ if [ "$NODE" = "$SERVER" ]; then
     supervise kube-scheduler --kubeconfig $state/admin.yaml --leader-elect=false --secure-port 0
 fi
 
+cp $state/server.crt /etc/kubernetes/kubelet.crt
 cat > /etc/kubernetes/kubelet.yaml <<END
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
 containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
 authentication: {x509: {clientCAFile: $state/ca.crt}, webhook: {enabled: false}}
 authorization: {mode: AlwaysAllow}
-tlsCertFile: $state/server.crt
+clusterDNS: [10.43.0.10]
+clusterDomain: cluster.local
+tlsCertFile: /etc/kubernetes/kubelet.crt
 tlsPrivateKeyFile: $state/server.key
 protectKernelDefaults: true
 failSwapOn: false

@@ -28,8 +28,8 @@ enum Role {
     Up(up::Args),
     /// Answer the API server as metrics-server or a webhook would
     Https { port: u16 },
-    /// Answer DNS queries on port 53
-    Dns,
+    /// Answer every request with this status
+    Http { port: u16, status: u16 },
 }
 
 fn model() -> Cluster {
@@ -44,7 +44,7 @@ fn run() -> Result<ExitCode> {
     match Role::parse() {
         Role::Up(args) => up::run(&args),
         Role::Https { port } => servers::https(port),
-        Role::Dns => servers::dns(),
+        Role::Http { port, status } => servers::http(port, status),
     }
 }
 

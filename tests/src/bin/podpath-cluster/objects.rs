@@ -2,9 +2,24 @@
 //! and a namespace `shop` with two backends, a client and a webhook's server.
 
 use podpath_lab::{Cluster, Family, policy};
+use podpath_tests::objects::{host_program, list, object, pod, service};
 use serde_json::{Value, json};
 
-use crate::SERVER;
+use crate::{SERVER, STATE};
+
+/// No name outside the cluster exists.
+pub const COREFILE: &str = "\
+cluster.local:53 {
+    kubernetes {
+        kubeconfig /run/cluster/admin.yaml lab
+    }
+}
+.:53 {
+    template ANY ANY {
+        rcode NXDOMAIN
+    }
+}
+";
 
 /// A pod can't be made before its namespace's service account.
 pub fn foundations() -> Value {
@@ -25,12 +40,14 @@ pub fn workloads() -> Value {
         "insecureSkipTLSVerify": true, "service": {"namespace": "kube-system", "name": "rke2-metrics-server"},
     });
     let dns_front = json!([{"name": "dns", "port": 53, "protocol": "UDP"}, {"name": "dns-tcp", "port": 53}]);
+    let mut dns_service = service("kube-system/kube-dns", &resolver, dns_front);
+    dns_service["spec"]["clusterIP"] = "10.43.0.10".into();
     list([
         pod("kube-system/rke2-metrics-server", "agent-1", &metrics, "server https 10250", https(10250)),
         service("kube-system/rke2-metrics-server", &metrics, front.clone()),
         object("apiregistration.k8s.io/v1", "APIService", "v1beta1.metrics.k8s.io", api),
-        pod("kube-system/coredns", "agent-2", &resolver, "server dns", dns),
-        service("kube-system/kube-dns", &resolver, dns_front),
+        host_program("kube-system/coredns", "agent-2", &resolver, &format!("coredns -conf {STATE}/Corefile"), dns),
+        dns_service,
         pod("shop/web-1", "agent-1", &web, "busybox httpd -f -p 8080 -h /www", http.clone()),
         pod("shop/web-2", "agent-2", &web, "busybox httpd -f -p 8080 -h /www", http),
         service("shop/web", &web, json!([{"name": "http", "port": 80, "targetPort": 8080}])),
@@ -56,48 +73,3 @@ pub fn nodes(cluster: &Cluster) -> Value {
     }))
 }
 
-fn list(items: impl IntoIterator<Item = Value>) -> Value {
-    json!({"apiVersion": "v1", "kind": "List", "items": items.into_iter().collect::<Vec<_>>()})
-}
-
-fn object(version: &str, kind: &str, name: &str, spec: Value) -> Value {
-    let metadata = match name.split_once('/') {
-        Some((namespace, name)) => json!({"namespace": namespace, "name": name}),
-        None => json!({"name": name}),
-    };
-    json!({"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec})
-}
-
-/// `command` is the image's name, and then the arguments. The pod meets Pod Security `restricted`.
-fn pod(name: &str, node: &str, labels: &Value, command: &str, ports: Value) -> Value {
-    let mut words = command.split(' ');
-    let container = json!({
-        "name": "main",
-        "image": format!("lab.test/{}:1", words.next().unwrap_or_default()),
-        "args": words.collect::<Vec<_>>(),
-        "ports": ports,
-        "env": [{"name": "PASSWORD", "value": "not-for-a-ticket"}],
-        "securityContext": {"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}},
-    });
-    let spec = json!({
-        "nodeSelector": {"kubernetes.io/hostname": node},
-        "tolerations": [{"key": "CriticalAddonsOnly", "operator": "Exists"}],
-        "automountServiceAccountToken": false,
-        "securityContext": {
-            "runAsNonRoot": true,
-            "runAsUser": 1000,
-            "seccompProfile": {"type": "RuntimeDefault"},
-            "sysctls": [{"name": "net.ipv4.ip_unprivileged_port_start", "value": "0"}],
-        },
-        "containers": [container],
-    });
-    let mut pod = object("v1", "Pod", name, spec);
-    pod["metadata"]["labels"] = labels.clone();
-    pod
-}
-
-fn service(name: &str, labels: &Value, ports: Value) -> Value {
-    let mut service = object("v1", "Service", name, json!({"selector": labels, "ports": ports}));
-    service["metadata"]["labels"] = labels.clone();
-    service
-}

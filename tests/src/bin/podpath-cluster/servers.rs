@@ -1,8 +1,8 @@
-//! What runs in the pods in place of metrics-server, an admission webhook and CoreDNS: just enough of each
-//! for the API server or a resolver to accept it.
+//! What runs in the pods in place of metrics-server and an admission webhook, with just enough of each for the API
+//! server to accept it; and a web server that is broken.
 
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{Ipv4Addr, TcpListener, TcpStream, UdpSocket};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::thread;
@@ -12,8 +12,6 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use serde_json::{Value, json};
-
-const KNOWN_NAME: &[u8] = b"\x0akubernetes\x07default\x03svc\x07cluster\x05local\x00";
 
 fn serve(port: u16, answer: impl Fn(TcpStream) -> Result<()> + Sync) -> Result<ExitCode> {
     let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))?;
@@ -67,31 +65,9 @@ fn respond(request: &str, body: &[u8]) -> (&'static str, Value) {
     )
 }
 
-pub fn dns() -> Result<ExitCode> {
-    let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 53))?;
-    thread::spawn(move || {
-        let mut query = [0; 9000];
-        while let Ok((length, client)) = socket.recv_from(&mut query) {
-            resolve(&query[..length]).map(|answer| socket.send_to(&answer, client));
-        }
-    });
-    serve(53, |mut stream| {
-        loop {
-            let mut length = [0; 2];
-            stream.read_exact(&mut length)?;
-            let mut query = vec![0; u16::from_be_bytes(length).into()];
-            stream.read_exact(&mut query)?;
-            let answer = resolve(&query).unwrap_or_default();
-            stream.write_all(&[&u16::try_from(answer.len())?.to_be_bytes(), &answer[..]].concat())?;
-        }
+pub fn http(port: u16, status: u16) -> Result<ExitCode> {
+    serve(port, |mut stream| {
+        BufReader::new(&stream).lines().map_while(Result::ok).find(String::is_empty);
+        Ok(write!(stream, "HTTP/1.1 {status} Lab\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")?)
     })
-}
-
-fn resolve(query: &[u8]) -> Option<Vec<u8>> {
-    let name_length = query.get(12..)?.iter().position(|&byte| byte == 0)? + 1;
-    let question = query.get(12..12 + name_length + 4)?;
-    let known = question.starts_with(KNOWN_NAME);
-    let header = [0x85, if known { 0x80 } else { 0x83 }, 0, 1, 0, known.into(), 0, 0, 0, 0];
-    let record: &[u8] = if known { &[0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 5, 0, 4, 10, 43, 0, 1] } else { &[] };
-    Some([&query[..2], &header, question, record].concat())
 }

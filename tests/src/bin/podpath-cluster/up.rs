@@ -105,7 +105,8 @@ fn make_state(args: &Args) -> Result<()> {
         fs::write(bin.join(name), format!("#!/bin/sh\n{script}\n"))?;
         fs::set_permissions(bin.join(name), fs::Permissions::from_mode(0o755))?;
     }
-    for (name, script) in [("boot.sh", include_str!("boot.sh")), ("init.sh", include_str!("init.sh"))] {
+    let files = [("boot.sh", include_str!("boot.sh")), ("init.sh", include_str!("init.sh")), ("Corefile", objects::COREFILE)];
+    for (name, script) in files {
         fs::write(Path::new(STATE).join(name), script)?;
     }
     Ok(())
@@ -186,6 +187,7 @@ fn populate(lab: &Lab) -> Result<()> {
     wait("the nodes", || ask("wait --for=condition=Ready --timeout=5s nodes --all"))?;
     apply(objects::workloads())?;
     wait("the pods", || ask("wait --for=condition=Ready --timeout=5s pods --all --all-namespaces"))?;
+    wait("DNS", || ask("-n shop exec web-1 -- timeout 2 wget -qO- http://web.shop/"))?;
     wait("the nodes' lists of images", || {
         let images = ask("get nodes -o jsonpath={.items[*].status.images[*].names}")?;
         ensure!(

@@ -9,6 +9,7 @@ use super::context::{Context, Rulesets};
 use super::paths::PathTable;
 use super::transit::Transits;
 use super::{Report, describe, words};
+use crate::doctor::Facts;
 use crate::kubernetes::Objects;
 use crate::path::{Clocks, Flow, Leg, NodeId, Recorded, RecordedNode, join};
 use crate::prose;
@@ -17,7 +18,8 @@ const MAX_NAMED: usize = 5;
 
 type Legs<'a> = SmallVec<[(NodeId, &'a Leg); 2]>;
 
-pub fn analyse(mut recordings: Vec<Recorded>, objects: &Objects) -> Report {
+/// With each node's last state.
+pub fn analyse(mut recordings: Vec<Recorded>, objects: &Objects) -> (Report, Vec<Facts>) {
     // Of two copies of one recording, one may be cut short.
     recordings.sort_by_cached_key(|Recorded { node, .. }| {
         (node.name.clone(), node.header.started, node.header.id.clone(), Reverse((node.whole, node.until)))
@@ -77,14 +79,14 @@ pub fn analyse(mut recordings: Vec<Recorded>, objects: &Objects) -> Report {
 
     warnings.extend(limits(&nodes));
     warnings.extend(out_of_step(&nodes, &clocks));
-    Report {
+    let report = Report {
         nodes: nodes.iter().map(describe::node).collect(),
         flows,
         paths: paths.reports(&nodes),
         warnings,
-        notes: Vec::new(),
-        answers: None,
-    }
+        ..Report::default()
+    };
+    (report, Facts::of_named_nodes(&nodes))
 }
 
 fn cut_short(recording: &Recorded) -> String {

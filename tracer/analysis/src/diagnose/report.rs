@@ -24,6 +24,9 @@ pub struct Report {
     /// What a change to the policies would do to the flows, where one was given.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub answers: Option<Vec<crate::policy::reach::Reply>>,
+    /// What changed since the run of `--baseline`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub baseline: Option<super::check::Baseline>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]

@@ -82,6 +82,10 @@ pub fn rate(bytes_per_second: u64) -> String {
     format!("{} {prefix}bit/s", (bits / scale * 10.0).round() / 10.0)
 }
 
+pub fn date(time: Timestamp) -> String {
+    time.strftime("%Y-%m-%d %H:%M UTC").to_string()
+}
+
 pub fn time_of_day(time: Timestamp) -> String {
     time.strftime("%H:%M:%S UTC").to_string()
 }

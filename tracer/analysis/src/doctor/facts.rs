@@ -12,6 +12,7 @@ use podpath_recording::{Features, Names, Snapshot};
 /// What the probes can and can't see on a node, or why they can't be loaded.
 pub type Probes = Result<(Features, Vec<String>), String>;
 
+#[derive(Clone)]
 pub struct Facts {
     pub node: String,
     pub kernel: String,
@@ -28,9 +29,15 @@ impl Facts {
     pub fn of_recordings(mut nodes: Vec<RecordedNode>) -> Vec<Self> {
         nodes.sort_by(|a, b| a.name.cmp(&b.name));
         tell_namesakes_apart(&mut nodes);
+        Self::of_named_nodes(&nodes)
+    }
+
+    /// The same, where namesakes have been told apart.
+    pub(crate) fn of_named_nodes(nodes: &[RecordedNode]) -> Vec<Self> {
+        let mut nodes = Vec::from_iter(nodes);
         nodes.sort_by_cached_key(|node| (node.name.clone(), std::cmp::Reverse(node.wall(node.until))));
         nodes.dedup_by(|earlier, kept| earlier.name == kept.name);
-        nodes.iter().map(Self::of_recording).collect()
+        nodes.into_iter().map(Self::of_recording).collect()
     }
 
     pub fn of_recording(node: &RecordedNode) -> Self {

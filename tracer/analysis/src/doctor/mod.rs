@@ -1,6 +1,7 @@
 //! Flags known misconfigurations with no traffic and no BPF, and says what a trace could see on a node.
 //! Each check of one node is one file, and a pure function of its [`Facts`]. Those in `cluster` compare the nodes.
 
+mod certificates;
 mod cluster;
 mod conntrack;
 mod facts;
@@ -29,7 +30,7 @@ use podpath_recording::Section::{self, Addresses, LinkDetails, Routes, Sysctls};
 type CheckFn = fn(&Facts, &Cluster<'_>) -> CheckResult;
 
 /// Each with the sections of the snapshot that it needs.
-const CHECKS: [(&str, &[Section], CheckFn); 7] = [
+const CHECKS: [(&str, &[Section], CheckFn); 8] = [
     ("forwarding", &[LinkDetails, Routes, Sysctls], |facts, _| forwarding::check(facts)),
     ("reverse_path", &[LinkDetails, Addresses, Routes, Sysctls], |facts, _| reverse_path::check(facts)),
     ("tunnel_up", &[LinkDetails, Addresses], |facts, _| tunnels::check(facts)),
@@ -37,6 +38,7 @@ const CHECKS: [(&str, &[Section], CheckFn); 7] = [
     ("firewall", &[LinkDetails, Addresses, Routes, Section::Fdb, Section::Listeners], firewall::check),
     ("conntrack", &[Sysctls], |facts, _| conntrack::check(facts)),
     ("names", &[], |facts, _| names::check(facts)),
+    ("certificates", &[], certificates::check),
 ];
 
 const SENTENCE_STARTS: [&str; 3] = ["the", "a", "strict"];
@@ -84,7 +86,7 @@ pub enum Status {
 }
 
 /// A finding, and the check that made it. Its cause is the one that a trace would give a flow that it breaks.
-#[derive(Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct CheckFinding {
     pub check: &'static str,
     pub finding: Finding,

@@ -21,6 +21,9 @@ pub struct ApiService {
     pub server: Option<ExtensionServer>,
     /// The reason, where the API server reports it as unavailable.
     pub unavailable: Option<String>,
+    /// PEM in base64. Without one, the API server uses its system's authorities.
+    pub ca_bundle: Option<String>,
+    pub skips_verification: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -35,6 +38,7 @@ pub struct WebhookConfiguration {
 pub struct Webhook {
     pub name: String,
     pub server: ExtensionServer,
+    pub ca_bundle: Option<String>,
 }
 
 impl ExtensionServer {
@@ -51,8 +55,14 @@ impl ApiService {
             name: text(&manifest["metadata"]["name"]).to_owned(),
             server: manifest["spec"].get("service").map(ExtensionServer::service),
             unavailable: failing.map(|available| text(&available["reason"]).to_owned()),
+            ca_bundle: ca_bundle(&manifest["spec"]),
+            skips_verification: manifest["spec"]["insecureSkipTLSVerify"] == true,
         }
     }
+}
+
+fn ca_bundle(holder: &Value) -> Option<String> {
+    holder["caBundle"].as_str().filter(|bundle| !bundle.is_empty()).map(str::to_owned)
 }
 
 impl WebhookConfiguration {
@@ -69,7 +79,7 @@ impl Webhook {
             Some(reference) => ExtensionServer::service(reference),
             None => ExtensionServer::Url(url_without_path(text(&config["url"]))),
         };
-        Self { name: text(&webhook["name"]).to_owned(), server }
+        Self { name: text(&webhook["name"]).to_owned(), server, ca_bundle: ca_bundle(config) }
     }
 }
 

@@ -45,6 +45,13 @@ pub fn addresses<'a>(values: impl Iterator<Item = &'a Value>) -> Vec<IpAddr> {
     distinct(values.filter_map(address))
 }
 
+/// The addresses and the host names in a Service's or an Ingress's status.
+pub fn load_balancer(manifest: &Value) -> (Vec<IpAddr>, Vec<String>) {
+    let entries = || list(&manifest["status"]["loadBalancer"]["ingress"]);
+    let hostnames = entries().filter(|entry| entry["ip"].is_null()).filter_map(|entry| entry["hostname"].as_str());
+    (addresses(entries().map(|entry| &entry["ip"])), hostnames.map(str::to_owned).collect())
+}
+
 pub fn distinct<T: Copy + Ord>(items: impl Iterator<Item = T>) -> Vec<T> {
     let mut seen = std::collections::BTreeSet::new();
     compact(items.filter(|&item| seen.insert(item)).collect())

@@ -42,6 +42,8 @@ pub struct Node {
     pub name: String,
     /// The internal ones first.
     pub addresses: Vec<IpAddr>,
+    /// Its ExternalIP, which a NAT may translate before it arrives.
+    pub external_address: Option<IpAddr>,
     pub tunnel_addresses: Vec<IpAddr>,
     /// The tunnels that the network plugin published, each with its address.
     pub tunnels: Vec<(Tunnel, IpAddr)>,
@@ -61,9 +63,13 @@ pub struct Node {
     pub windows: bool,
     pub not_ready: bool,
     pub control_plane: bool,
+    /// RKE2 and k3s label the servers that run etcd.
+    pub has_etcd_role: bool,
+    /// Those of its addresses that are names.
+    pub hostnames: Vec<String>,
     /// None unless RKE2 or k3s published them.
     pub args: Option<NodeArgs>,
-    /// Read only by [`Objects::from_api`](super::Objects::from_api).
+    /// Read only by [`Object::for_check`](super::Object::for_check).
     pub images: Vec<String>,
 }
 
@@ -78,6 +84,9 @@ impl Node {
         Self {
             name: text(&metadata["name"]).to_owned(),
             addresses: own_addresses(status, annotations),
+            external_address: list(&status["addresses"])
+                .filter(|entry| entry["type"] == "ExternalIP")
+                .find_map(|entry| address(&entry["address"])),
             tunnel_addresses: distinct(tunnels.iter().map(|&(_, address)| address)),
             tunnels,
             calico_addresses: calico_addresses.collect(),
@@ -93,6 +102,8 @@ impl Node {
             windows: info["operatingSystem"] == "windows",
             not_ready: fields::condition(manifest, "Ready").is_none_or(|ready| ready["status"] != "True"),
             control_plane: CONTROL_PLANE_LABELS.iter().any(|label| metadata["labels"].get(label).is_some()),
+            has_etcd_role: metadata["labels"].get("node-role.kubernetes.io/etcd").is_some(),
+            hostnames: hostnames(status),
             args: NodeArgs::ANNOTATIONS.iter().find_map(|key| NodeArgs::parse(annotations[key].as_str()?)),
             images: Vec::new(),
         }
@@ -101,6 +112,11 @@ impl Node {
     pub(super) fn read_images(&mut self, manifest: &Value) {
         let names = list(&manifest["status"]["images"]).flat_map(|image| list(&image["names"]));
         self.images = names.filter_map(Value::as_str).map(str::to_owned).collect();
+    }
+
+    /// Whether it is one of RKE2 or k3s.
+    pub fn is_rancher(&self) -> bool {
+        self.is_k3s || self.args.is_some() || self.kubelet_version.contains("+rke2")
     }
 
     pub fn kubelet_port(&self) -> u16 {
@@ -123,6 +139,11 @@ fn own_addresses(status: &Value, annotations: &Value) -> Vec<IpAddr> {
     listed.sort_by_key(|entry| (entry["type"] != "InternalIP", entry["type"] != "ExternalIP"));
     let annotated = ADDRESS_ANNOTATIONS.iter().map(|key| &annotations[key]);
     fields::addresses(listed.iter().map(|entry| &entry["address"]).chain(annotated))
+}
+
+fn hostnames(status: &Value) -> Vec<String> {
+    let listed = list(&status["addresses"]).map(|entry| &entry["address"]);
+    listed.filter(|it| address(it).is_none()).map(|it| text(it).to_owned()).collect()
 }
 
 fn pod_ranges(spec: &Value, annotations: &Value) -> Vec<IpNet> {

@@ -10,7 +10,7 @@ use super::manifest::Manifest;
 use super::network_policy::NetworkPolicy;
 use super::policy::{CALICO_CRD_GROUP, CALICO_GROUP, Policy};
 use super::{
-    ApiService, EndpointSlice, Namespace, Node, Pod, Service, ServiceAccount, WebhookConfiguration, fields,
+    ApiService, EndpointSlice, Ingress, IngressClass, Namespace, Node, Pod, Service, ServiceAccount, WebhookConfiguration, fields,
 };
 
 #[derive(Clone, Debug)]
@@ -25,6 +25,8 @@ pub enum Object {
     /// A policy of any other kind.
     Policy(Policy),
     Calico(CalicoObject),
+    Ingress(Ingress),
+    IngressClass(IngressClass),
     ApiService(ApiService),
     WebhookConfiguration(WebhookConfiguration),
 }
@@ -49,6 +51,10 @@ impl Object {
             }
             (None | Some("networking.k8s.io" | "extensions"), "NetworkPolicy") => {
                 NetworkPolicy::read(manifest).map(Self::NetworkPolicy)
+            }
+            (None | Some("networking.k8s.io"), "Ingress") => Ok(Self::Ingress(Ingress::read(manifest))),
+            (None | Some("networking.k8s.io"), "IngressClass") => {
+                Ok(Self::IngressClass(IngressClass::read(manifest)))
             }
             (None | Some("apiregistration.k8s.io"), "APIService") => {
                 Ok(Self::ApiService(ApiService::read(manifest)))
@@ -75,13 +81,15 @@ impl Object {
         })
     }
 
-    /// Image names are long and many, and only a live check needs them, to start its pods.
-    pub(super) fn read_images(&mut self, manifest: &Value) {
-        match self {
-            Self::Node(node) => node.read_images(manifest),
-            Self::Pod(pod) => pod.read_images(manifest),
+    /// With the images and flags too. They are long and many, and only a live check needs them.
+    pub fn for_check(manifest: &Value) -> anyhow::Result<Option<Self>> {
+        let mut object = Self::from_api(manifest)?;
+        match &mut object {
+            Some(Self::Node(node)) => node.read_images(manifest),
+            Some(Self::Pod(pod)) => pod.read_containers(manifest),
             _ => {}
         }
+        Ok(object)
     }
 }
 
@@ -98,6 +106,8 @@ impl fmt::Display for Object {
             Self::NetworkPolicy(policy) => write!(f, "NetworkPolicy {}", policy.name),
             Self::Policy(policy) => policy.id.fmt(f),
             Self::Calico(object) => object.fmt(f),
+            Self::Ingress(ingress) => write!(f, "Ingress {}", ingress.name),
+            Self::IngressClass(class) => write!(f, "IngressClass {}", class.name),
             Self::ApiService(service) => write!(f, "APIService {}", service.name),
             Self::WebhookConfiguration(configuration) => {
                 write!(f, "webhook configuration {}", configuration.name)

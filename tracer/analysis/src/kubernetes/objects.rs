@@ -1,6 +1,6 @@
 //! All the objects of one cluster, and the questions that they answer.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use super::index::Index;
 use super::network_policy::NetworkPolicy;
 use super::policy::PolicyObjects;
 use super::{
-    ApiService, Change, Endpoint, EndpointSlice, Labels, Name, Node, Object, Pod, SAVE_COMMAND, Service,
+    ApiService, Change, Endpoint, EndpointSlice, Ingress, IngressClass, Labels, Name, Node, Object, Pod, SAVE_COMMAND, Service,
     ServicePort, WebhookConfiguration, documents,
 };
 
@@ -26,6 +26,8 @@ pub struct Objects {
     slices: Shared<Name, EndpointSlice>,
     policies: BTreeMap<Name, Arc<NetworkPolicy>>,
     policy_objects: PolicyObjects,
+    ingresses: BTreeMap<Name, Ingress>,
+    ingress_classes: BTreeMap<String, IngressClass>,
     api_services: BTreeMap<String, ApiService>,
     /// By name, and by whether it is mutating.
     webhook_configurations: BTreeMap<(String, bool), WebhookConfiguration>,
@@ -62,10 +64,7 @@ impl Objects {
     pub fn from_api(manifests: &[Value]) -> anyhow::Result<Self> {
         let mut objects = Self::default();
         for manifest in manifests {
-            if let Some(mut object) = Object::from_api(manifest)? {
-                object.read_images(manifest);
-                objects.add(object);
-            }
+            Object::for_check(manifest)?.into_iter().for_each(|object| objects.add(object));
         }
         Ok(objects.indexed())
     }
@@ -154,6 +153,8 @@ impl Objects {
             }
             Object::Policy(policy) => self.policy_objects.remove_policy(policy),
             Object::Calico(object) => self.policy_objects.remove(object),
+            Object::Ingress(ingress) => self.ingresses.remove(&ingress.name).is_some(),
+            Object::IngressClass(class) => self.ingress_classes.remove(&class.name).is_some(),
             Object::ApiService(service) => self.api_services.remove(&service.name).is_some(),
             Object::WebhookConfiguration(it) => {
                 self.webhook_configurations.remove(&(it.name.clone(), it.mutating)).is_some()
@@ -175,6 +176,8 @@ impl Objects {
             }
             Object::Policy(policy) => self.policy_objects.add_policy(policy),
             Object::Calico(object) => self.policy_objects.add(object),
+            Object::Ingress(ingress) => drop(self.ingresses.insert(ingress.name.clone(), ingress)),
+            Object::IngressClass(class) => drop(self.ingress_classes.insert(class.name.clone(), class)),
             Object::ApiService(service) => drop(self.api_services.insert(service.name.clone(), service)),
             Object::WebhookConfiguration(configuration) => {
                 let key = (configuration.name.clone(), configuration.mutating);
@@ -253,6 +256,14 @@ impl Objects {
         in_namespace(&self.services, namespace)
     }
 
+    pub fn ingresses(&self) -> impl Iterator<Item = &Ingress> {
+        self.ingresses.values()
+    }
+
+    pub fn ingress_classes(&self) -> impl Iterator<Item = &IngressClass> {
+        self.ingress_classes.values()
+    }
+
     pub fn api_service(&self, name: &str) -> Option<&ApiService> {
         self.api_services.get(name)
     }
@@ -270,10 +281,24 @@ impl Objects {
         self.service(&Name::new("default", "kubernetes"))
     }
 
+    /// The Service that the pods' resolvers use. NodeLocal DNS adds another with its label, for its own queries.
+    pub fn dns_service(&self) -> Option<&Service> {
+        let labelled = self.services().filter(|service| service.is_dns);
+        labelled.min_by_key(|Service { name, cluster_addresses, .. }| {
+            (name.namespace != "kube-system", cluster_addresses.is_empty(), name.name.ends_with("-upstream"))
+        })
+    }
+
     /// The API servers that are up.
     pub fn api_server_endpoints(&self) -> impl Iterator<Item = Endpoint<'_>> {
         let service = self.kubernetes_service().into_iter();
         service.flat_map(|service| service.ports.iter().flat_map(|port| self.endpoints(&service.name, port)))
+    }
+
+    /// The nodes that run an API server, or should: one that is down is no endpoint any more.
+    pub fn api_server_nodes(&self) -> BTreeSet<&str> {
+        let serving = self.api_server_endpoints().filter_map(|endpoint| self.node_at(endpoint.address));
+        serving.chain(self.nodes().filter(|node| node.control_plane).map(|node| node.name.as_str())).collect()
     }
 
     pub fn service(&self, name: &Name) -> Option<&Service> {

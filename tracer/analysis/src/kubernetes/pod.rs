@@ -1,12 +1,13 @@
 //! A Pod: where it runs, and its addresses, labels and ports.
 
+use std::fmt;
 use std::net::IpAddr;
 
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::fields::{self, compact, list, typed};
-use super::{Labels, Name, Protocol};
+use super::{Flags, Labels, Name, NotReady, Protocol};
 
 #[derive(Clone, Debug, Default)]
 pub struct Pod {
@@ -18,14 +19,18 @@ pub struct Pod {
     pub host_network: bool,
     pub phase: Phase,
     pub ready: bool,
+    pub not_ready: Option<Box<NotReady>>,
     pub terminating: bool,
+    /// Its `dnsPolicy` gives it the cluster's DNS.
+    pub uses_cluster_dns: bool,
     pub ports: Vec<ContainerPort>,
     /// None for `default`.
     pub account: Option<String>,
     /// The kind and name of its controller. Pods of one controller are replicas of each other.
     pub controller: Option<String>,
-    /// Read only by [`Objects::from_api`](super::Objects::from_api).
+    /// This and the next are read only by [`Object::for_check`](super::Object::for_check).
     pub images: Vec<ContainerImage>,
+    pub flags: Flags,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -44,6 +49,8 @@ pub struct ContainerPort {
     pub name: String,
     pub protocol: Protocol,
     pub container_port: u16,
+    /// 0 for none.
+    pub host_port: u16,
     #[serde(skip)]
     pub of_init_container: bool,
 }
@@ -65,33 +72,43 @@ impl Pod {
                 let ports = list(&spec[field]).flat_map(|container| list(&container["ports"]));
                 ports.map(move |port| Ok(ContainerPort { of_init_container: is_init, ..typed(port)? }))
             });
+        let host_network: bool = typed(&spec["hostNetwork"])?;
+        let ready = fields::condition(manifest, "Ready").map_or(status["phase"] != "Pending", |it| it["status"] == "True");
         Ok(Self {
             name: fields::name(metadata),
             node: spec["nodeName"].as_str().map(str::to_owned),
             labels: typed(&metadata["labels"])?,
             addresses: addresses("podIPs", "podIP"),
             host_addresses: addresses("hostIPs", "hostIP"),
-            host_network: typed(&spec["hostNetwork"])?,
+            host_network,
             phase: match fields::text(&status["phase"]) {
                 "Running" => Phase::Running,
                 "Succeeded" | "Failed" => Phase::Finished,
                 _ => Phase::Pending,
             },
-            ready: fields::condition(manifest, "Ready").is_none_or(|ready| ready["status"] == "True"),
+            ready,
+            not_ready: if ready { None } else { NotReady::read(manifest).map(Box::new) },
+            uses_cluster_dns: match fields::text(&spec["dnsPolicy"]) {
+                "" | "ClusterFirst" => !host_network,
+                policy => policy == "ClusterFirstWithHostNet",
+            },
             terminating: metadata.get("deletionTimestamp").is_some(),
             ports: compact(ports.collect::<serde_json::Result<_>>()?),
             account: spec["serviceAccountName"].as_str().filter(|name| !name.is_empty()).map(str::to_owned),
             controller: list(&metadata["ownerReferences"]).find_map(controller),
             images: Vec::new(),
+            flags: Flags::default(),
         })
     }
 
-    pub(super) fn read_images(&mut self, manifest: &Value) {
+    pub(super) fn read_containers(&mut self, manifest: &Value) {
         let image = |container: &Value| ContainerImage {
             name: fields::text(&container["image"]).to_owned(),
             privileged: container["securityContext"]["privileged"] == true,
         };
-        self.images = list(&manifest["spec"]["containers"]).map(image).collect();
+        let containers = || list(&manifest["spec"]["containers"]);
+        self.images = compact(containers().map(image).collect());
+        self.flags = Flags(containers().flat_map(|container| Flags::of_container(container).0).collect());
     }
 
     pub fn service_account(&self) -> &str {
@@ -100,6 +117,14 @@ impl Pod {
 
     pub fn is_finished(&self) -> bool {
         self.phase == Phase::Finished
+    }
+}
+
+/// As in `8080/tcp (http)`.
+impl fmt::Display for ContainerPort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.container_port, self.protocol.0)?;
+        if self.name.is_empty() { Ok(()) } else { write!(f, " ({})", self.name) }
     }
 }
 

@@ -74,11 +74,17 @@ impl fmt::Display for Reference {
 }
 
 impl Reference {
-    /// Of a workload or a namespace, those that have not finished.
+    /// Whether a reference may begin with this, as with `deploy` or `deployments.apps`.
+    pub fn is_kind(written: &str) -> bool {
+        ["a", "a/b"].iter().any(|path| format!("{written}/{path}").parse::<Self>().is_ok())
+    }
+
+    /// Of a workload, a namespace or an address, those that have not finished.
     pub fn pods<'a>(&self, objects: &'a Objects) -> Vec<&'a Pod> {
         match self {
             Self::Workload(workload) => workload.pods(objects),
             Self::Namespace(name) => objects.pods_in(name).collect(),
+            Self::Address(address) => objects.pod_at(*address).into_iter().collect(),
             _ => Vec::new(),
         }
     }
@@ -91,11 +97,10 @@ impl Reference {
             }
             _ => "no pod of",
         };
-        let suggestion = self.nearest(objects).map(|near| format!("; did you mean {near}?"));
-        format!("there is {missing} {self}{}", suggestion.unwrap_or_default())
+        format!("there is {missing} {self}{}", self.suggestion(objects))
     }
 
-    fn nearest(&self, objects: &Objects) -> Option<Self> {
+    fn suggestion(&self, objects: &Objects) -> String {
         let workloads: BTreeSet<_> = objects.pods().map(Workload::of).collect();
         let others: Vec<Self> = match self {
             Self::Node(_) => objects.nodes().map(|node| Self::Node(node.name.clone())).collect(),
@@ -110,10 +115,15 @@ impl Reference {
                 services.chain(workloads.into_iter().chain(pods).map(Self::Workload)).collect()
             }
         };
-        let own = self.to_string();
-        let near = others.into_iter().filter_map(|other| Some((distance(&own, &other.to_string())?, other)));
-        near.min_by_key(|(distance, _)| *distance).map(|(_, other)| other)
+        suggestion(&self.to_string(), others.iter().map(Self::to_string))
     }
+}
+
+/// As in `; did you mean svc/shop/web?`, or empty if none of the others is near.
+pub fn suggestion(asked: &str, others: impl IntoIterator<Item = String>) -> String {
+    let near = others.into_iter().filter_map(|other| Some((distance(asked, &other)?, other)));
+    let nearest = near.min_by_key(|(distance, _)| *distance);
+    nearest.map(|(_, other)| format!("; did you mean {other}?")).unwrap_or_default()
 }
 
 /// Between two of `KIND/NAMESPACE/NAME`. None where the names are too different for a slip.

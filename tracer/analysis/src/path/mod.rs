@@ -34,6 +34,8 @@ pub use recorded::Recorded;
 pub use tracker::{LegId, Tracker};
 pub use trail::{Fate, Hop, Trail, WIRE_FUNCTIONS, leaves};
 
+pub const DNS_PORT: u16 = 53;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Direction {

@@ -5,8 +5,7 @@ use std::net::IpAddr;
 use super::DropContext;
 use super::context::{destination_of, has_comment, proto_and_port};
 use crate::cause::Cause;
-use crate::kubernetes::{Name, Service};
-use crate::prose::counted;
+use crate::kubernetes::{Name, Service, ServiceFault, ServiceFaultKind, ServicePort};
 use crate::{Command, Finding, Fix, Location};
 use podpath_netfilter::{Decision, RuleRef};
 use podpath_recording::Snapshot;
@@ -91,11 +90,9 @@ fn no_endpoints(context: &DropContext<'_>, label: Option<&str>) -> Finding {
         Cause::NoEndpoints,
         format!("kube-proxy: {} has no endpoints", named(context, label)),
     );
-    finding.why.extend(name.as_ref().and_then(|name| backends(context, context.objects.service(name)?)));
-    let is_ready = name
-        .as_ref()
-        .and_then(|name| context.objects.service(name))
-        .is_some_and(|it| has_ready_endpoint(context, it));
+    let service = name.as_ref().and_then(|name| context.objects.service(name));
+    finding.why.extend(service.into_iter().flat_map(|service| backends(context, service)));
+    let is_ready = service.is_some_and(|it| has_ready_endpoint(context, it));
     let mut fix = Fix::advice(match is_ready {
         true => format!(
             "If the Service still has a ready endpoint, read the log of kube-proxy on {} and restart it.",
@@ -110,39 +107,29 @@ fn no_endpoints(context: &DropContext<'_>, label: Option<&str>) -> Finding {
     finding.fix(fix)
 }
 
-fn has_ready_endpoint(context: &DropContext<'_>, service: &Service) -> bool {
+fn called_ports<'a>(context: &DropContext<'_>, service: &'a Service) -> impl Iterator<Item = &'a ServicePort> {
     let dport = context.seen().dport;
-    let ports = service.ports.iter().filter(|port| port.port == dport || port.node_port == Some(dport));
-    ports.flat_map(|port| context.objects.endpoints(&service.name, port)).any(|endpoint| endpoint.ready)
+    service.ports.iter().filter(move |port| port.port == dport || port.node_port == Some(dport))
 }
 
-/// Why the Service has none, by the objects.
-fn backends(context: &DropContext<'_>, service: &Service) -> Option<String> {
-    let (objects, selector) = (context.objects, &service.selector);
+fn has_ready_endpoint(context: &DropContext<'_>, service: &Service) -> bool {
+    let mut endpoints = called_ports(context, service).flat_map(|port| context.objects.endpoints(&service.name, port));
+    endpoints.any(|endpoint| endpoint.ready)
+}
+
+/// Why the Service has none, according to the objects.
+fn backends(context: &DropContext<'_>, service: &Service) -> Vec<String> {
     if has_ready_endpoint(context, service) {
-        return Some(format!(
+        return vec![format!(
             "According to the saved Kubernetes objects, it has a ready endpoint. So kube-proxy on {} is out of date, \
              or the objects were saved at another time.",
             context.node_name()
-        ));
+        )];
     }
-    if selector.is_empty() {
-        return Some(
-            "It has no selector, so something other than Kubernetes must write its EndpointSlices.".into(),
-        );
-    }
-    let pods: Vec<_> =
-        objects.pods_in(&service.name.namespace).filter(|pod| pod.labels.includes(selector)).collect();
-    let count = counted(pods.len() as u64, "pod");
-    Some(match pods.iter().find(|pod| pod.ready) {
-        _ if pods.is_empty() => {
-            format!("Its selector {selector} matches no running pod in the saved objects.")
-        }
-        None => format!("Its selector {selector} matches {count}, and none is ready."),
-        Some(pod) => {
-            format!("Its selector matches {}, which is ready: check the Service's targetPort.", pod.name)
-        }
-    })
+    let objects = context.objects;
+    let fault = called_ports(context, service).find_map(|port| ServiceFault::without_endpoints(objects, service, port));
+    let is_known = |fault: &ServiceFault| fault.kind != ServiceFaultKind::NoEndpoints || objects.has_endpoint_slices(&service.name);
+    fault.filter(is_known).into_iter().flat_map(|fault| [fault.summary].into_iter().chain(fault.details)).collect()
 }
 
 fn no_local_endpoints(context: &DropContext<'_>, label: Option<&str>) -> Finding {

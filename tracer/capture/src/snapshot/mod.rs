@@ -3,7 +3,9 @@
 //! All calls block, and read the network namespace of the calling thread, which must be the node's.
 
 mod capabilities;
+mod containers;
 mod devices;
+mod files;
 mod firewall;
 mod ipsec;
 mod ipset;
@@ -38,6 +40,8 @@ use std::time::Instant;
 use anyhow::Context;
 use ipnet::IpNet;
 
+pub use self::containers::Container;
+pub use self::files::Files;
 use self::kubelet::Kubelet;
 use self::links::Peers;
 use self::netlink::Netlink;
@@ -83,7 +87,9 @@ impl LocalNode {
         Names {
             hostname: kubelet::hostname(),
             node: kubelet.node_name(),
+            node_addresses: kubelet.node_addresses(),
             certificates: kubelet.certificates(),
+            read_at: jiff::Timestamp::now(),
         }
     }
 
@@ -122,6 +128,11 @@ impl LocalNode {
             }
             snapshot
         }))
+    }
+
+    /// Empty if the pod is gone.
+    pub fn pod_addresses(&self, pod: &Pod) -> Vec<std::net::IpAddr> {
+        self.pod_snapshot(pod, Depth::Light, Time::default()).map(|it| it.addresses_on(|_| true)).unwrap_or_default()
     }
 
     /// Every pod's light snapshot, with its listeners.

@@ -1,4 +1,4 @@
-//! The processes in the node's network namespace. Nothing here reads an environment.
+//! The node's processes. Nothing here reads an environment.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -18,6 +18,11 @@ pub fn ids() -> impl Iterator<Item = u32> {
     ids.into_iter().rev()
 }
 
+pub fn all() -> impl Iterator<Item = Process> {
+    let flags = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
+    ids().filter_map(move |pid| Some(Process { folder: open(format!("/proc/{pid}").as_str(), flags, Mode::empty()).ok()? }))
+}
+
 /// Held by its folder in /proc, so that a reused id can't turn it into another process between two questions.
 pub struct Process {
     folder: OwnedFd,
@@ -34,12 +39,7 @@ pub struct Owner {
 /// every capability, but has none of them here.
 pub fn administrators(netns: NetnsId) -> impl Iterator<Item = (Process, Owner)> {
     let own_users = fs::read_link("/proc/self/ns/user").ok().map(|link| link.to_string_lossy().into_owned());
-    ids().filter_map(move |pid| {
-        let flags = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
-        let process = Process { folder: open(format!("/proc/{pid}").as_str(), flags, Mode::empty()).ok()? };
-        if namespaces::parse_id(&process.link("ns/net")?)? != netns {
-            return None;
-        }
+    all().filter(move |process| process.netns() == Some(netns)).filter_map(move |process| {
         // Capabilities first: a process can leave for a user namespace of its own, but never come back.
         let status = process.read("status")?;
         let field = |name: &str, column| {
@@ -73,11 +73,15 @@ impl Process {
             .ok()
     }
 
+    pub fn netns(&self) -> Option<NetnsId> {
+        namespaces::parse_id(&self.link("ns/net")?)
+    }
+
     pub fn link(&self, name: &str) -> Option<String> {
         readlinkat(&self.folder, name).ok()?.into_string().ok()
     }
 
-    fn read(&self, name: &str) -> Option<String> {
+    pub fn read(&self, name: &str) -> Option<String> {
         let file = openat(&self.folder, name, OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty()).ok()?;
         let mut bytes = Vec::new();
         File::from(file).read_to_end(&mut bytes).ok()?;

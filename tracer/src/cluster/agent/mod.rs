@@ -1,7 +1,7 @@
 //! The part of a check that runs on a node. It traces and connects on request, keeps everything in memory, and
 //! exits when the requests end.
 
-pub(super) mod connect;
+mod clients;
 mod node_info;
 mod tracer;
 
@@ -92,8 +92,12 @@ impl Agent {
                 self.tracer = Some(Tracer::start(&node, &selectors).await?);
                 AgentReply::Done
             }
-            AgentRequest::Connect(requests) => {
-                AgentReply::Seen(spawn_blocking(move || connect::all(&node, &requests)).await?)
+            AgentRequest::Names => AgentReply::Names(spawn_blocking(move || node.names()).await?),
+            AgentRequest::Resolve { lookups, timeout } => {
+                AgentReply::Resolved(spawn_blocking(move || clients::resolve(&node, &lookups, timeout)).await?)
+            }
+            AgentRequest::Connect { requests, bundles } => {
+                AgentReply::Seen(spawn_blocking(move || clients::connect(&node, &requests, &bundles)).await?)
             }
             AgentRequest::Stop => {
                 let early;

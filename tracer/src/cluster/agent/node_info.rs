@@ -10,7 +10,7 @@ use crate::cluster::protocol::{Examined, Hello, ProxiedPort, Workloads};
 use podpath_analysis::consistency::service_rules::ServiceRules;
 use podpath_capture::probes;
 use podpath_capture::snapshot::{Depth, LocalNode, Pod};
-use podpath_recording::{Budget, Header, Link, Record, Snapshot, TABLE_MAIN, Time, Writer};
+use podpath_recording::{Budget, Header, Link, Record, TABLE_MAIN, Time, Writer};
 
 /// kube-proxy in IPVS mode puts every Service's address on this device.
 const IPVS_DEVICE: &str = "kube-ipvs0";
@@ -26,15 +26,20 @@ pub fn hello(node: &LocalNode) -> Result<Hello> {
     let outward: Vec<_> = defaults.flat_map(|route| &route.next_hops).map(|hop| hop.device).collect();
     let is_own =
         |link: &Link| link.tunnel.is_none() && link.name != IPVS_DEVICE && !link.leads_to_pods(&state);
-    let mut own = addresses(&state, |link| is_own(link) && outward.contains(&link.index));
-    own.extend(addresses(&state, |link| is_own(link) && !outward.contains(&link.index)));
+    let mut own = state.addresses_on(|link| is_own(link) && outward.contains(&link.index));
+    own.extend(state.addresses_on(|link| is_own(link) && !outward.contains(&link.index)));
     Ok(Hello {
         version: env!("CARGO_PKG_VERSION").to_owned(),
         digest: hex::encode(Sha256::digest(program)),
         name: node.name(),
         addresses: own,
-        tunnel_addresses: addresses(&state, |link| link.tunnel.is_some() && !outward.contains(&link.index)),
+        tunnel_addresses: state.addresses_on(|link| link.tunnel.is_some() && is_pod_networks(&link.name)),
     })
+}
+
+/// A node may have other tunnels too, such as a VPN's.
+fn is_pod_networks(device: &str) -> bool {
+    device == "tunl0" || device.starts_with("flannel") || [".calico", ".cali"].iter().any(|end| device.ends_with(end))
 }
 
 pub fn workloads(node: &LocalNode) -> Workloads {
@@ -85,22 +90,5 @@ pub fn examine(node: &LocalNode) -> Result<(Vec<u8>, Examined)> {
 
 /// Each with its addresses.
 pub fn pods(node: &LocalNode) -> Vec<(Pod, Vec<IpAddr>)> {
-    let with_addresses = |pod| {
-        let state = node.pod_snapshot(&pod, Depth::Light, Time::default())?;
-        Some((pod, addresses(&state, |_| true)))
-    };
-    node.pods().into_iter().filter_map(with_addresses).collect()
-}
-
-/// Those that another node could use, IPv4 first.
-fn addresses(state: &Snapshot, on: impl Fn(&Link) -> bool) -> Vec<IpAddr> {
-    let is_local = |address: &IpAddr| match address {
-        IpAddr::V4(address) => address.is_link_local(),
-        IpAddr::V6(address) => address.is_unicast_link_local(),
-    };
-    let devices: Vec<_> = state.links.iter().filter(|it| !it.loopback && on(it)).map(|it| it.index).collect();
-    let held = state.addresses.iter().filter(|address| devices.contains(&address.device));
-    let mut addresses: Vec<_> = held.map(|address| address.net.addr()).filter(|it| !is_local(it)).collect();
-    addresses.sort_by_key(IpAddr::is_ipv6);
-    addresses
+    node.pods().into_iter().map(|pod| (node.pod_addresses(&pod), pod)).map(|(addresses, pod)| (pod, addresses)).collect()
 }

@@ -1,26 +1,17 @@
 //! The addresses behind a Service, a pod or a node, each with its port's application protocol.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
-use anyhow::{Context, Result, bail, ensure};
-use podpath_analysis::diagnose::check::{AppProtocol, Defect, Destination};
-use podpath_analysis::kubernetes::{Endpoint, Name, Service, ServicePort};
+use anyhow::{Context, Result, ensure};
+use podpath_analysis::diagnose::check::{AppProtocol, Defect, Destination, Role, TlsCheck};
+use podpath_analysis::kubernetes::{Endpoint, Name, Node, Pod, PortRef, Reference, Service, ServiceFault, ServicePort, Workload};
 use podpath_recording::Proto;
 
 use super::Planner;
 use super::ports::{self, ServerPort};
-use crate::cluster::target::PortRef;
 
-const SAMPLED_ENDPOINTS: usize = 10;
-
-pub fn destination(
-    name: String,
-    address: SocketAddr,
-    app_protocol: AppProtocol,
-    node: Option<&str>,
-) -> Destination {
-    Destination { name, address, app_protocol, node: node.map(str::to_owned), question: None }
-}
+pub const SAMPLED_ENDPOINTS: usize = 10;
 
 impl<'a> Planner<'a> {
     /// A port that no object declares. DNS uses both transports.
@@ -33,7 +24,7 @@ impl<'a> Planner<'a> {
         protos.into_iter().map(|proto| ServerPort::unnamed(number, proto)).collect()
     }
 
-    fn can_test(&self, port: ServerPort<'_>) -> bool {
+    pub(super) fn can_test(&self, port: ServerPort<'_>) -> bool {
         port.proto != Proto::SCTP && self.request.proto.is_none_or(|proto| proto == port.proto)
     }
 
@@ -47,43 +38,51 @@ impl<'a> Planner<'a> {
         self.can_test(port)
     }
 
-    /// The Service's own addresses, and then each backend's: one connection through it would reach only one.
-    pub(super) fn service_destinations(
-        &mut self,
-        name: &Name,
-        wanted: Option<&PortRef>,
-    ) -> Result<Vec<Destination>> {
-        let service = self.objects.service(name).with_context(|| self.no_such("Service", name))?;
-        let label = format!("svc/{name}");
-        ensure!(
-            !service.is_external_name,
-            "{label} is an ExternalName, with no address in the cluster; name an ADDR:PORT"
-        );
-        let ports: Vec<_> =
-            service.ports.iter().filter(|&port| self.is_wanted(&label, port.into(), wanted)).collect();
-        ensure!(!ports.is_empty(), "{label} has no such port; it has {}", ports::describe(&service.ports));
+    pub(super) fn service(&self, name: &Name) -> Result<&'a Service> {
+        self.objects.service(name).with_context(|| self.not_found(&Reference::Service(name.clone())))
+    }
 
-        let mut destinations = Vec::new();
-        for port in ports {
-            if service.node_local {
-                self.skip(format!(
-                    "the address of {label}, which leads only to a backend on the client's node"
-                ));
-            }
-            let addresses = service.cluster_addresses.iter().filter(|_| !service.node_local);
-            let frontends: Vec<_> = addresses.map(|&address| SocketAddr::new(address, port.port)).collect();
-            if frontends.is_empty() && self.endpoints(service, port).is_empty() {
-                let why = format!("It has no endpoint for port {}.", port.port);
-                self.log.defects.push(Defect { target: label.clone(), why });
-            }
-            if port.node_port.is_some() || !service.external_addresses.is_empty() {
-                self.skip(format!(
-                    "the node ports and external addresses of {label} (name one as ADDR:PORT)"
-                ));
-            }
-            destinations.extend(self.port_destinations(service, port, &frontends));
+    /// Never empty.
+    pub(super) fn wanted_ports(&mut self, service: &'a Service, wanted: Option<&PortRef>) -> Result<Vec<&'a ServicePort>> {
+        let label = format!("svc/{}", service.name);
+        let ports: Vec<_> = service.ports.iter().filter(|&port| self.is_wanted(&label, port.into(), wanted)).collect();
+        ensure!(!ports.is_empty(), "{label} has no such port; it has {}", ports::describe(&service.ports));
+        Ok(ports)
+    }
+
+    pub(super) fn service_destinations(&mut self, name: &Name, wanted: Option<&PortRef>) -> Result<Vec<Destination>> {
+        let service = self.service(name)?;
+        let ports = self.wanted_ports(service, wanted)?;
+        Ok(ports.into_iter().flat_map(|port| self.cluster_destinations(service, port)).collect())
+    }
+
+    /// The Service's own addresses, and then each backend's: one connection through it would reach only one.
+    pub(super) fn cluster_destinations(&mut self, service: &'a Service, port: &'a ServicePort) -> Vec<Destination> {
+        if service.node_local {
+            self.skip(format!("the address of svc/{}, which leads only to a backend on the client's node", service.name));
         }
-        Ok(destinations)
+        let addresses = service.cluster_addresses.iter().filter(|_| !service.node_local);
+        let frontends: Vec<_> = addresses.map(|&address| SocketAddr::new(address, port.port)).collect();
+        self.port_destinations(service, port, &frontends)
+    }
+
+    fn note_faults(&mut self, service: &Service, port: &ServicePort) {
+        let fault = ServiceFault::without_endpoints(self.objects, service, port).filter(|_| self.view.from_api);
+        fault.into_iter().for_each(|it| self.plan.log.add_defect(Defect::of_service(format!("svc/{}", service.name), it)));
+    }
+
+    /// Records where a Service's address may lead, without connecting there.
+    pub(super) fn watch_backends(&mut self, address: SocketAddr, proto: Proto) {
+        let Some(service) = self.objects.service_at(address.ip(), address.port(), proto) else { return };
+        let ports = service.ports.iter().filter(|port| port.protocol.0 == proto && port.port == address.port());
+        ports.for_each(|port| self.watch_endpoints(service, port));
+    }
+
+    pub(super) fn watch_endpoints(&mut self, service: &'a Service, port: &'a ServicePort) {
+        let all = self.endpoints(service, port);
+        self.watched.extend(all.iter().map(Endpoint::socket_address));
+        let sample = self.sample_of(all, SAMPLED_ENDPOINTS);
+        self.plan.nodes.extend(sample.iter().filter_map(|endpoint| endpoint.node.map(str::to_owned)));
     }
 
     /// Each address once: an endpoint may be in two slices while it moves between them.
@@ -95,32 +94,27 @@ impl<'a> Planner<'a> {
         endpoints
     }
 
-    fn sample_endpoints(&mut self, service: &'a Service, port: &'a ServicePort) -> Vec<Endpoint<'a>> {
-        let all = self.endpoints(service, port);
-        let sample = self.sample_of(all.clone(), SAMPLED_ENDPOINTS);
-        if sample.len() < all.len() {
-            let (left_out, total, name) = (all.len() - sample.len(), all.len(), &service.name);
-            self.skip(format!("{left_out} of the {total} endpoints of svc/{name} (--all-nodes uses all)"));
-            // The Service may choose any of them.
-            self.watched.extend(all.iter().map(Endpoint::socket_address));
-        }
-        sample
-    }
-
-    fn port_destinations(
+    pub(super) fn port_destinations(
         &mut self,
         service: &'a Service,
         port: &'a ServicePort,
         frontends: &[SocketAddr],
     ) -> Vec<Destination> {
+        self.note_faults(service, port);
+        // The Service may choose any of them.
+        self.watch_endpoints(service, port);
         let app_protocol = ServerPort::from(port).app_protocol();
         let label = format!("svc/{}", service.name);
         let mut destinations: Vec<_> = frontends
             .iter()
-            .map(|&address| destination(label.clone(), address, app_protocol, None))
+            .map(|&address| Destination::new(label.clone(), address, app_protocol, None))
             .collect();
-        for endpoint in self.sample_endpoints(service, port) {
+        for endpoint in self.told_sample_of(self.endpoints(service, port), SAMPLED_ENDPOINTS, &format!("endpoints of {label}")) {
             destinations.push(self.endpoint_destination(endpoint, app_protocol));
+        }
+        if app_protocol.has_tls() {
+            let host = format!("{}.{}.svc", service.name.name, service.name.namespace);
+            destinations.iter_mut().for_each(|destination| destination.host = Some(host.clone()));
         }
         if service.is_dns && matches!(app_protocol, AppProtocol::Dns | AppProtocol::DnsOverTcp) {
             let question = self.dns_question();
@@ -130,10 +124,14 @@ impl<'a> Planner<'a> {
         destinations
     }
 
-    fn dns_question(&self) -> String {
+    pub(super) fn cluster_domain(&self) -> &'a str {
         let configured = self.objects.nodes().find_map(|node| node.args.as_ref()?.cluster_domain.as_deref());
-        let domain = configured.unwrap_or("cluster.local");
-        self.request.dns_name.clone().unwrap_or_else(|| format!("kubernetes.default.svc.{domain}"))
+        configured.unwrap_or("cluster.local")
+    }
+
+    fn dns_question(&self) -> String {
+        let given = self.request.dns_name.as_ref().map(|name| name.trim_end_matches('.').to_owned());
+        given.unwrap_or_else(|| format!("kubernetes.default.svc.{}", self.cluster_domain()))
     }
 
     fn endpoint_destination(&mut self, endpoint: Endpoint<'a>, app_protocol: AppProtocol) -> Destination {
@@ -144,6 +142,10 @@ impl<'a> Planner<'a> {
         }
         if !endpoint.ready {
             destination.name += " (not ready)";
+            let pod = endpoint.pod.and_then(|name| self.objects.pod(name));
+            if let Some((pod, why)) = pod.and_then(|pod| Some((pod, pod.not_ready.as_ref()?))) {
+                self.note(format!("The pod {} is not ready, and gets no traffic from its Service. It {why}.", pod.name));
+            }
         }
         destination.node = endpoint.node.map(str::to_owned).or(destination.node);
         destination
@@ -152,42 +154,41 @@ impl<'a> Planner<'a> {
     /// Under the name of whichever node or pod has the address.
     fn named_destination(&self, address: SocketAddr, app_protocol: AppProtocol) -> Destination {
         if let Some(node) = self.objects.node_at(address.ip()) {
-            return destination(format!("node/{node}"), address, app_protocol, Some(node));
+            let kubelet = self.objects.node(node).filter(|it| it.kubelet_port() == address.port());
+            let tls = kubelet.map(|it| self.api_server_to_kubelet(it)).unwrap_or_default();
+            return Destination { tls, ..Destination::new(format!("node/{node}"), address, app_protocol, Some(node)) };
         }
         let pod = self.objects.pod_at(address.ip());
-        let name = pod.filter(|_| self.from_api).map(|pod| format!("pod/{}", pod.name));
-        destination(name.unwrap_or_default(), address, app_protocol, pod.and_then(|pod| pod.node.as_deref()))
+        let name = pod.filter(|_| self.view.from_api).map(|pod| format!("pod/{}", pod.name));
+        Destination::new(name.unwrap_or_default(), address, app_protocol, pod.and_then(|pod| pod.node.as_deref()))
     }
 
+    /// One list for each workload and port.
     pub(super) fn pod_destinations(
         &mut self,
-        name: &Name,
+        reference: &Reference,
+        pods: &[&'a Pod],
         wanted: Option<&PortRef>,
-    ) -> Result<Vec<Destination>> {
-        let (pod, label) = (self.pod(name)?, format!("pod/{name}"));
-        let declared = pod.ports.iter().map(ServerPort::from);
-        let declared: Vec<_> = declared.filter(|&port| self.is_wanted(&label, port, wanted)).collect();
-        let ports = match wanted {
-            _ if !declared.is_empty() => declared,
-            Some(&PortRef::Number(number)) => self.undeclared(number),
-            _ => bail!(
-                "name a port number, as in {label}:8080; the pod declares {}",
-                ports::describe(&pod.ports)
-            ),
-        };
-        let mut destinations = Vec::new();
-        for port in ports {
-            for &address in &pod.addresses {
-                let address = SocketAddr::new(address, port.number);
-                destinations.push(destination(
-                    label.clone(),
-                    address,
-                    port.app_protocol(),
-                    pod.node.as_deref(),
-                ));
+    ) -> Result<Vec<Vec<Destination>>> {
+        // Of a namespace's pods, only those that declare the port are meant, if any do.
+        let declares = |pod: &&Pod| pod.ports.iter().any(|it| wanted.is_some_and(|wanted| wanted.is(it.container_port, &it.name)));
+        let is_declared = pods.iter().any(declares);
+        let mut by_port: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for pod in pods {
+            let label = format!("pod/{}", pod.name);
+            let declared = pod.ports.iter().map(ServerPort::from);
+            let mut ports: Vec<_> = declared.filter(|&port| self.is_wanted(&label, port, wanted)).collect();
+            if let (true, Some(&PortRef::Number(number))) = (ports.is_empty() && (!is_declared || declares(pod)), wanted) {
+                ports = self.undeclared(number);
+            }
+            for port in ports {
+                let at = |&address| Destination::new(label.clone(), SocketAddr::new(address, port.number), port.app_protocol(), pod.node.as_deref());
+                by_port.entry((Workload::of(pod), port.number, port.proto)).or_default().extend(pod.addresses.iter().map(at));
             }
         }
-        Ok(destinations)
+        let declared = pods.first().map(|pod| ports::describe(&pod.ports)).unwrap_or_default();
+        ensure!(!by_port.is_empty(), "name a port number, as in {reference}:8080; the pod declares {declared}");
+        Ok(by_port.into_values().collect())
     }
 
     /// Where the address and port are a Service's, its backends too.
@@ -195,6 +196,12 @@ impl<'a> Planner<'a> {
         let through_service = self.frontend_destinations(address);
         if !through_service.is_empty() {
             return through_service;
+        }
+        let node = self.objects.node_at(address.ip());
+        let on_node = self.objects.pods().filter(|pod| node.is_some() && pod.node.as_deref() == node && !pod.host_network);
+        let through_host_port: Vec<_> = on_node.flat_map(|pod| self.host_ports(pod, |_, outer| outer == address.port())).collect();
+        if !through_host_port.is_empty() {
+            return through_host_port.into_iter().map(|it| Destination { address, role: Role::HostPort, ..it }).collect();
         }
         let declared = self.objects.pod_at(address.ip()).into_iter().flat_map(|pod| &pod.ports);
         let mut ports: Vec<_> = declared.map(ServerPort::from).collect();
@@ -217,16 +224,15 @@ impl<'a> Planner<'a> {
                 let is_frontend = is_node_port || has_address && port.port == address.port();
                 if is_frontend && self.is_wanted(&format!("svc/{}", service.name), port.into(), None) {
                     destinations.extend(self.port_destinations(service, port, &[address]));
-                    self.nodes.extend(node.map(str::to_owned));
+                    self.plan.nodes.extend(node.map(str::to_owned));
                 }
             }
         }
         destinations
     }
 
-    pub(super) fn kubelet_destination(&self, name: &str) -> Option<Destination> {
-        let node = self.objects.node(name)?;
-        let address = SocketAddr::new(*node.addresses.first()?, node.kubelet_port());
-        Some(destination(format!("node/{name}"), address, AppProtocol::Tls, Some(name)))
+    pub(super) fn kubelet_destination(&self, node: &Node, tls: TlsCheck) -> Option<Destination> {
+        let (name, address) = (&node.name, SocketAddr::new(*node.addresses.first()?, node.kubelet_port()));
+        Some(Destination { tls, ..Destination::new(format!("node/{name}"), address, AppProtocol::Tls, Some(name)) })
     }
 }

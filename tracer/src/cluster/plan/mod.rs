@@ -1,27 +1,41 @@
-//! From a target to the connections that test it and the nodes that must be recorded. Nothing here does I/O.
+//! From a target to the connections that test it and the nodes that must be recorded. Nothing here does I/O: a plan
+//! that needs a client's resolver lists that among its `lookups`, and is made again once the view has the answer.
 
+mod clients;
 mod destinations;
+mod extensions;
 mod filter;
+mod gate;
+mod ingress;
+mod names;
+mod outside;
+mod pod_paths;
+mod policy;
 mod ports;
 mod targets;
 #[cfg(test)]
 mod tests;
+mod trust;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt::Display;
 use std::net::SocketAddr;
 
 use anyhow::{Context, Result, ensure};
 
-use super::Request;
-use super::target::Source;
+use super::connect::CLUSTER_BUNDLE;
+use super::protocol::Lookup;
 use super::view::ClusterView;
-use podpath_analysis::diagnose::check::{Attempt, Client, ClientResult, ConnectOutcome, Destination, Log};
-use podpath_analysis::kubernetes::{Name, Node, Objects, Pod};
+use super::{Request, proxy};
+use podpath_analysis::diagnose::check::{Attempt, Client, ClientResult, ConnectOutcome, Destination, Log, Trust};
+use podpath_analysis::kubernetes::{Name, Node, Objects, Pod, Reference, Workload, WorkloadKind, suggestion};
+use podpath_analysis::policy::reach::{Evaluator, Reach};
+use podpath_analysis::prose::number;
 
-/// How many nodes besides the API servers and the target's own are used without `--all-nodes`.
-const SAMPLED_NODES: usize = 10;
+use self::clients::Clients;
+
 const ATTEMPTS_PER_NODE: usize = 1024;
+/// With `--count`, over all nodes.
+const MAX_CONNECTIONS: usize = 20_000;
 
 pub struct CheckPlan {
     /// With every attempt not yet tried.
@@ -29,28 +43,35 @@ pub struct CheckPlan {
     pub nodes: BTreeSet<String>,
     /// The values of `trace --to`.
     pub selectors: Vec<String>,
+    pub lookups: BTreeSet<Lookup>,
+    /// The authorities that the attempts name, in PEM.
+    pub bundles: BTreeMap<String, String>,
+    /// The places of the attempts that a policy denies, according to the objects.
+    pub denied: BTreeSet<usize>,
+    /// The first web request of each pod that the user named.
+    pub web_requests: BTreeMap<String, proxy::Request>,
+    pub runs_doctor: bool,
 }
 
 /// `reachable` holds the only nodes that podpath can run on, where it can't run on all.
-pub fn plan(
-    request: &Request,
-    view: &ClusterView,
-    reachable: Option<&BTreeSet<String>>,
-) -> Result<CheckPlan> {
+pub fn plan(request: &Request, view: &ClusterView, reachable: Option<&BTreeSet<String>>) -> Result<CheckPlan> {
     let log = Log {
-        target: request.target.to_string(),
+        target: request.target.as_ref().map(ToString::to_string).unwrap_or_default(),
         expect: request.expect,
-        passive: request.passive,
+        passive: request.watch().is_some(),
+        repeated: request.count > 1,
         ..Log::default()
     };
+    let bundles = view.authorities.iter().map(|pem| (CLUSTER_BUNDLE.to_owned(), pem.clone())).collect();
+    let (nodes, selectors, lookups, denied, web_requests, runs_doctor) = Default::default();
     let mut planner = Planner {
         request,
+        view,
         objects: &view.objects,
-        from_api: view.from_api,
-        endpoint_pods: BTreeMap::new(),
+        evaluator: Evaluator::new(&view.objects),
         reachable,
-        log,
-        nodes: BTreeSet::new(),
+        plan: CheckPlan { log, nodes, selectors, lookups, bundles, denied, web_requests, runs_doctor },
+        endpoint_pods: BTreeMap::new(),
         watched: BTreeSet::new(),
         planned: BTreeSet::new(),
         load: BTreeMap::new(),
@@ -60,27 +81,18 @@ pub fn plan(
     planner.finish()
 }
 
-/// Who makes a group's connections.
-enum Clients {
-    /// Every node, unless the user named the clients.
-    Nodes,
-    /// The API servers' nodes, unless the user named the clients.
-    ApiServers,
-    Exactly(Vec<Client>),
-}
-
 struct Planner<'a> {
     request: &'a Request,
+    view: &'a ClusterView,
     objects: &'a Objects,
-    from_api: bool,
+    evaluator: Evaluator<'a>,
+    reachable: Option<&'a BTreeSet<String>>,
+    plan: CheckPlan,
     /// The pod behind each endpoint that is in the plan.
     endpoint_pods: BTreeMap<SocketAddr, &'a Name>,
-    reachable: Option<&'a BTreeSet<String>>,
-    log: Log,
-    nodes: BTreeSet<String>,
     watched: BTreeSet<SocketAddr>,
     /// Webhooks often share a Service.
-    planned: BTreeSet<(Client, SocketAddr, u8)>,
+    planned: BTreeSet<(Client, Destination)>,
     load: BTreeMap<String, usize>,
     sampled: bool,
 }
@@ -90,7 +102,7 @@ impl<'a> Planner<'a> {
     fn connect(&mut self, group: &str, clients: Clients, destinations: &[Destination]) -> Result<()> {
         destinations.iter().for_each(|destination| self.watch(destination));
         for client in self.clients(clients, destinations)? {
-            self.nodes.insert(client.node.clone());
+            self.plan.nodes.extend((!client.is_outside).then(|| client.node.clone()));
             for destination in destinations {
                 self.attempt(group, &client, destination);
             }
@@ -98,12 +110,17 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
+    fn connect_from(&mut self, group: &str, client: &Client, destinations: &[Destination]) -> Result<()> {
+        self.connect(group, Clients::Exactly(vec![client.clone()]), destinations)
+    }
+
     fn watch(&mut self, destination: &Destination) {
         self.watched.insert(destination.address);
-        if self.request.passive && !self.log.watched_destinations.contains(destination) {
-            self.log.watched_destinations.push(destination.clone());
+        let listed = &mut self.plan.log.watched_destinations;
+        if self.request.passive && !listed.contains(destination) {
+            listed.push(destination.clone());
         }
-        self.nodes.extend(destination.node.clone());
+        self.plan.nodes.extend(destination.node.clone());
     }
 
     fn attempt(&mut self, group: &str, client: &Client, destination: &Destination) {
@@ -112,9 +129,11 @@ impl<'a> Planner<'a> {
             return self
                 .skip(format!("{destination} from {}, which has no address of that family", client.name()));
         }
-        if self.request.passive
-            || !self.planned.insert((client.clone(), destination.address, destination.app_protocol.proto().0))
-        {
+        let mut destination = destination.clone();
+        if self.request.insecure {
+            destination.tls.trust = Trust::Anything("--insecure".to_owned());
+        }
+        if self.request.passive || !self.planned.insert((client.clone(), destination.clone())) {
             return;
         }
         let load = self.load.entry(client.node.clone()).or_default();
@@ -122,61 +141,25 @@ impl<'a> Planner<'a> {
         if *load > ATTEMPTS_PER_NODE {
             return self.skip(format!("more than {ATTEMPTS_PER_NODE} connections from {}", client.node));
         }
-        let seen =
-            ClientResult::only(ConnectOutcome::NotTried(format!("podpath did not run on {}", client.node)));
-        self.log.attempts.push(Attempt {
-            group: group.into(),
-            client: client.clone(),
-            destination: destination.clone(),
-            seen,
-        });
-    }
-
-    fn clients(&mut self, clients: Clients, destinations: &[Destination]) -> Result<BTreeSet<Client>> {
-        let nodes = match clients {
-            Clients::Exactly(clients) => return Ok(clients.into_iter().collect()),
-            _ if !self.request.from.is_empty() => return self.named_clients(),
-            Clients::ApiServers => self.calling_api_servers(),
-            Clients::Nodes => {
-                let mut nodes = self.calling_nodes();
-                nodes.extend(
-                    destinations
-                        .iter()
-                        .filter_map(|destination| destination.node.as_deref())
-                        .filter(|it| self.can_run_on(it)),
-                );
-                return Ok(nodes.into_iter().map(Client::host).collect());
-            }
-        };
-        Ok(nodes.into_iter().map(Client::host).collect())
-    }
-
-    fn named_clients(&mut self) -> Result<BTreeSet<Client>> {
-        let mut clients = BTreeSet::new();
-        for source in &self.request.from {
-            match source {
-                Source::ApiServer => clients.extend(self.calling_api_servers().into_iter().map(Client::host)),
-                Source::Node(name) => clients.extend(self.node(name).map(|_| Some(Client::host(name)))?),
-                Source::Pod(name) => clients.extend([self.pod_client(name)?]),
-            }
+        if self.reach(client, &destination) == Reach::Denied {
+            self.plan.denied.insert(self.plan.log.attempts.len());
         }
-        Ok(clients)
+        self.note_web_request(client, &destination);
+        self.add_untried(group, client, destination, format!("podpath did not run on {}", client.node));
     }
 
-    fn pod_client(&self, name: &Name) -> Result<Client> {
-        let pod = self.pod(name)?;
-        let addresses = if pod.host_network { Vec::new() } else { pod.addresses.clone() };
-        Ok(Client { node: pod.node.clone().unwrap_or_default(), pod: Some(name.to_string()), addresses })
+    fn add_untried(&mut self, group: &str, client: &Client, destination: Destination, why: String) {
+        let seen = ClientResult::only(ConnectOutcome::NotTried(why));
+        self.plan.log.attempts.push(Attempt { group: group.into(), client: client.clone(), destination, seen });
     }
 
     /// A pod that has an address.
     fn pod(&self, name: &Name) -> Result<&'a Pod> {
-        let pod = self.objects.pod(name).with_context(|| self.no_such("pod", name))?;
-        ensure!(
-            !pod.is_finished(),
-            "the pod {name} has finished, and has no address any more; name a running pod"
-        );
-        ensure!(!pod.addresses.is_empty(), "the pod {name} has no address yet; `kubectl describe` shows why");
+        let reference = Reference::Workload(Workload { kind: WorkloadKind::Pod, name: name.clone() });
+        let pod = self.objects.pod(name).with_context(|| self.not_found(&reference))?;
+        ensure!(!pod.is_finished(), "the pod {name} has finished, and has no address any more; name a running pod");
+        let why = pod.not_ready.as_ref().map_or("; `kubectl describe` shows why".to_owned(), |why| format!(": it {why}"));
+        ensure!(!pod.addresses.is_empty(), "the pod {name} has no address yet{why}");
         Ok(pod)
     }
 
@@ -187,68 +170,21 @@ impl<'a> Planner<'a> {
     fn node(&self, name: &str) -> Result<&'a Node> {
         self.objects.node(name).with_context(|| {
             let known: Vec<_> = self.node_names().take(8).collect();
-            format!("there is no node named {name}; the known ones include {}", known.join(", "))
+            let near = suggestion(name, self.node_names().map(str::to_owned));
+            format!("there is no node named {name}; the known ones include {}{near}", known.join(", "))
         })
     }
 
-    fn no_such(&self, kind: &str, name: impl Display) -> String {
-        if self.from_api {
-            format!("the cluster has no {kind} {name}; `kubectl get` lists what it has")
-        } else {
-            format!(
-                "cannot look up the {kind} {name} without the API server; name an ADDR:PORT or node/NAME:PORT"
-            )
+    fn not_found(&self, reference: &Reference) -> String {
+        if self.view.from_api { reference.not_found(self.objects) } else { self.no_such(&reference.to_string(), []) }
+    }
+
+    /// `asked` and the `others` are as in `webhook/NAME`.
+    fn no_such(&self, asked: &str, others: impl IntoIterator<Item = String>) -> String {
+        match self.view.from_api {
+            true => format!("there is no {asked}{}", suggestion(asked, others)),
+            false => format!("cannot look up {asked} without the API server; name an ADDR:PORT or node/NAME:PORT"),
         }
-    }
-
-    fn can_run_on(&self, name: &str) -> bool {
-        let linux = self.objects.node(name).is_some_and(|node| !node.windows);
-        linux && self.reachable.is_none_or(|reachable| reachable.contains(name))
-    }
-
-    /// The nodes that run an API server, or should: one that is down is no endpoint any more.
-    fn api_servers(&self) -> BTreeSet<&'a str> {
-        let objects = self.objects;
-        let serving = objects.api_server_endpoints().filter_map(|endpoint| objects.node_at(endpoint.address));
-        let labelled = objects.nodes().filter(|node| node.control_plane).map(|node| node.name.as_str());
-        serving.chain(labelled).collect()
-    }
-
-    fn calling_api_servers(&mut self) -> BTreeSet<&'a str> {
-        let (usable, others): (BTreeSet<_>, _) =
-            self.api_servers().iter().partition(|it| self.can_run_on(it));
-        for name in others {
-            self.skip(format!(
-                "connections from the API server on {name}, which is not among the --ssh hosts"
-            ));
-        }
-        if !usable.is_empty() {
-            return usable;
-        }
-        self.skip(
-            "the API servers' own path: none runs on a node that podpath can use, so other nodes connected instead",
-        );
-        self.calling_nodes()
-    }
-
-    fn calling_nodes(&mut self) -> BTreeSet<&'a str> {
-        let nodes = match self.reachable {
-            Some(reachable) => reachable.iter().map(String::as_str).collect(),
-            None => self.sample_nodes(),
-        };
-        self.sampled = true;
-        nodes.into_iter().filter(|name| self.can_run_on(name)).collect()
-    }
-
-    /// The API servers, and a few of the other nodes.
-    fn sample_nodes(&mut self) -> BTreeSet<&'a str> {
-        self.sampled = true;
-        let mut chosen = self.api_servers();
-        let rest = self.node_names().filter(|name| !chosen.contains(name));
-        let rest = self.sample_of(rest.collect(), SAMPLED_NODES);
-        chosen.extend(rest);
-        chosen.extend(self.reachable.into_iter().flatten().map(String::as_str));
-        chosen
     }
 
     /// Evenly spread, because names in order tend to share a pool or a zone; and the same in every run.
@@ -261,29 +197,57 @@ impl<'a> Planner<'a> {
         all.into_iter().enumerate().filter(|(place, _)| picked(place)).map(|(_, item)| item).collect()
     }
 
+    /// The same, and says what was left out. `what` is as in `endpoints of svc/shop/web`.
+    fn told_sample_of<T>(&mut self, all: Vec<T>, at_most: usize, what: &str) -> Vec<T> {
+        let (total, sample) = (all.len(), self.sample_of(all, at_most));
+        if sample.len() < total {
+            self.skip(format!("{} of the {total} {what} (--all-nodes uses all)", total - sample.len()));
+        }
+        sample
+    }
+
     fn skip(&mut self, what: impl Into<String>) {
-        add_once(&mut self.log.not_tested, what.into());
+        add_once(&mut self.plan.log.not_tested, what.into());
     }
 
     fn note(&mut self, sentence: impl Into<String>) {
-        add_once(&mut self.log.notes, sentence.into());
+        add_once(&mut self.plan.log.notes, sentence.into());
     }
 
     fn finish(mut self) -> Result<CheckPlan> {
-        if self.request.passive {
-            self.log.watched_clients = self.named_clients()?.into_iter().collect();
+        let attempts = &self.plan.log.attempts;
+        let total = attempts.len() * self.request.count as usize;
+        ensure!(
+            self.request.count == 1 || total <= MAX_CONNECTIONS,
+            "that would be {} connections, and podpath makes at most {}; lower --count, or name a client with --from",
+            number(total as u64),
+            number(MAX_CONNECTIONS as u64)
+        );
+        if self.plan.log.passive {
+            self.plan.log.watched_clients = self.named_clients()?.into_iter().collect();
             let everywhere = self.calling_nodes();
-            self.nodes.extend(everywhere.into_iter().map(str::to_owned));
-            self.skip("the clients that sent nothing while podpath watched");
-        } else if !self.log.attempts.is_empty() {
-            if self.log.attempts.iter().all(|attempt| attempt.client.addresses.is_empty()) {
+            self.plan.nodes.extend(everywhere.into_iter().map(str::to_owned));
+            self.skip(match self.request.target {
+                Some(_) => "the clients that sent nothing while podpath watched",
+                None => "what it did not call while podpath watched",
+            });
+        } else if !attempts.is_empty() {
+            if attempts.iter().all(|attempt| attempt.client.addresses.is_empty()) {
                 self.skip("clients in pods, to which other policies apply (--from pod/NS/NAME)");
             }
-            self.skip("certificates, credentials, and intermittent faults (--passive watches for those)");
+            self.skip(match self.request.count {
+                1 => "credentials, and intermittent faults (--count repeats, and --passive watches)",
+                _ => "credentials",
+            });
         }
-        let nodes: BTreeSet<_> = self.nodes.iter().filter(|name| self.can_run_on(name)).cloned().collect();
+        self.plan.nodes = self.plan.nodes.iter().filter(|name| self.can_run_on(name)).cloned().collect();
+        self.note_nodes_left_out();
+        Ok(CheckPlan { selectors: filter::selectors(&self.watched), ..self.plan })
+    }
+
+    fn note_nodes_left_out(&mut self) {
         let total = self.objects.nodes().len();
-        let left_out: Vec<_> = self.node_names().filter(|name| !nodes.contains(*name)).collect();
+        let left_out: Vec<_> = self.node_names().filter(|name| !self.plan.nodes.contains(*name)).collect();
         if self.sampled && !left_out.is_empty() {
             let why = match self.reachable {
                 Some(_) => "only the --ssh hosts are used",
@@ -295,9 +259,8 @@ impl<'a> Planner<'a> {
             let named = left_out.iter().take(3).copied().collect::<Vec<_>>().join(", ");
             let more = if left_out.len() > 3 { ", …" } else { "" };
             let sentence = format!("{} of the {total} nodes ({named}{more}): {why}", left_out.len());
-            self.log.not_tested.insert(0, sentence);
+            self.plan.log.not_tested.insert(0, sentence);
         }
-        Ok(CheckPlan { log: self.log, nodes, selectors: filter::selectors(&self.watched) })
     }
 }
 

@@ -6,7 +6,7 @@ use podpath_analysis::diagnose::check::AppProtocol;
 use podpath_analysis::kubernetes::{ContainerPort, ServicePort};
 use podpath_recording::Proto;
 
-const TLS_PORTS: [u16; 10] = [443, 2379, 2380, 6443, 8443, 9345, 9443, 10250, 10257, 10259];
+const TLS_PORTS: [u16; 9] = [2379, 2380, 6443, 8443, 9345, 9443, 10250, 10257, 10259];
 
 #[derive(Clone, Copy)]
 pub struct ServerPort<'a> {
@@ -22,6 +22,10 @@ impl ServerPort<'_> {
         Self { name: "", number, proto, declared_protocol: "" }
     }
 
+    pub fn needs_http_2(self) -> bool {
+        ["grpc", "h2c", "http2"].iter().any(|word| self.name.contains(word) || self.declared_protocol.contains(word))
+    }
+
     /// Kubernetes requires only the transport. The rest is a guess, and a wrong one costs an error in a server's log.
     pub fn app_protocol(self) -> AppProtocol {
         let mentions = |word| self.name.contains(word) || self.declared_protocol.contains(word);
@@ -30,8 +34,10 @@ impl ServerPort<'_> {
             Proto::UDP if dns => AppProtocol::Dns,
             Proto::UDP => AppProtocol::Udp,
             _ if dns => AppProtocol::DnsOverTcp,
-            _ if mentions("https") || mentions("tls") => AppProtocol::Tls,
+            _ if mentions("https") || self.name == "websecure" => AppProtocol::Https,
+            _ if mentions("tls") => AppProtocol::Tls,
             _ if mentions("http") || matches!(self.number, 80 | 8080) => AppProtocol::Http,
+            _ if self.number == 443 => AppProtocol::Https,
             _ if TLS_PORTS.contains(&self.number) => AppProtocol::Tls,
             _ => AppProtocol::Tcp,
         }

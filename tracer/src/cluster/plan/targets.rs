@@ -1,311 +1,231 @@
 //! The connections behind each kind of target, and their real clients.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::destinations::destination;
-use super::{Clients, Planner};
-use crate::cluster::target::{PortRef, Target};
-use podpath_analysis::diagnose::check::{AppProtocol, Client, Defect, Destination};
-use podpath_analysis::kubernetes::{ApiService, ExtensionServer, Name, Webhook};
+use super::Planner;
+use super::clients::{Clients, pod_client};
+use super::names::NamedServer;
+use super::ports::ServerPort;
+use crate::cluster::target::Target;
+use podpath_analysis::diagnose::check::{AppProtocol, Client, Defect, Destination, Expect, HttpCheck, TlsCheck};
+use podpath_analysis::kubernetes::{Name, Node, PortRef, Reference, Service};
+use podpath_analysis::path::DNS_PORT;
+use podpath_analysis::policy::reach::Reach;
+use podpath_recording::Proto;
 
-const SYSTEM: &str = "kube-system";
-const METRICS_API: &str = "v1beta1.metrics.k8s.io";
-/// How many other nodes each node tries its tunnel to. Up to one more than this, every pair is tried.
-const TUNNEL_PEERS: usize = 15;
-
-/// How the API server connects to kubelets and pods.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Egress {
-    Direct,
-    /// Kubelets through their node's tunnel to the server's supervisor port, and pods directly.
-    Agent(u16),
-    /// Both through the tunnel.
-    Tunnelled(u16),
-}
+pub const METRICS_API: &str = "v1beta1.metrics.k8s.io";
+pub const NO_DNS: &str = "No Service has the label k8s-app=kube-dns. Name yours as svc/NS/NAME:53.";
 
 impl<'a> Planner<'a> {
     pub(super) fn target(&mut self) -> Result<()> {
-        let request = self.request;
-        let destinations = match &request.target {
-            Target::Metrics => return self.metrics(),
-            Target::Dns => return self.dns(self.dns_service().context(NO_DNS)?),
-            Target::Cluster => return self.cluster(),
+        match &self.request.target {
+            Some(target) => self.connections(target)?,
+            None => self.watch_pods()?,
+        }
+        self.try_named_resolvers()
+    }
+
+    fn connections(&mut self, target: &Target) -> Result<()> {
+        let (objects, group) = (self.objects, &target.to_string());
+        match target {
+            Target::Metrics => self.metrics(),
+            Target::Dns => self.dns(objects.dns_service().context(NO_DNS)?),
+            Target::Cluster => self.cluster(),
             Target::ApiService(name) => {
-                let service =
-                    self.objects.api_service(name).with_context(|| self.no_such("APIService", name))?;
-                ensure!(
-                    service.server.is_some(),
-                    "the API server serves {name} itself, with no network between"
-                );
-                return self.api_service(service).map(drop);
+                let others = objects.api_services().map(|it| format!("apiservice/{}", it.name));
+                let service = objects.api_service(name).with_context(|| self.no_such(group, others))?;
+                ensure!(service.server.is_some(), "the API server serves {name} itself, with no network between");
+                self.api_service(service).map(drop)
             }
             Target::Webhook(name) => {
+                let configurations = objects.webhook_configurations().map(|it| &it.name);
+                let others = self.webhooks(None).into_iter().map(|it| &it.name).chain(configurations);
                 let webhooks = self.webhooks(Some(name));
-                ensure!(!webhooks.is_empty(), self.no_such("webhook or webhook configuration", name));
-                return webhooks.into_iter().try_for_each(|webhook| self.webhook(webhook));
+                ensure!(!webhooks.is_empty(), self.no_such(group, others.map(|name| format!("webhook/{name}"))));
+                webhooks.into_iter().try_for_each(|webhook| self.webhook(webhook))
             }
-            Target::Pod(name, port) => self.pod_destinations(name, port.as_ref())?,
-            Target::Service(name, port) => self.service_destinations(name, port.as_ref())?,
+            Target::Pods(reference, port) => self.pods_target(group, reference, port.as_ref()),
+            Target::Service(name, port) => self.service_target(group, name, port.as_ref()),
+            Target::Ingress(name) => self.ingress(name),
             Target::Node(name, port) => {
-                let address = self.node(name)?.addresses.first();
-                let address =
-                    *address.with_context(|| format!("{name} has no address; name an ADDR:PORT"))?;
-                self.address_destinations(SocketAddr::new(address, *port))
+                let node = self.node(name)?;
+                let address = node.addresses.first().with_context(|| format!("{name} has no address; name an ADDR:PORT"))?;
+                self.address_target(group, SocketAddr::new(*address, *port))
             }
-            Target::Address(address) => self.address_destinations(*address),
-        };
-        self.connect(&request.target.to_string(), Clients::Nodes, &destinations)
+            Target::Address(address) => self.address_target(group, *address),
+            Target::Host(host, port) => self.host_target(group, host, *port),
+            Target::Url(url) => {
+                let server = NamedServer::of_url(url, self.request.expect_status, self.given_trust());
+                self.named_target(group, &server)
+            }
+        }
+    }
+
+    /// All the traffic of the named pods.
+    fn watch_pods(&mut self) -> Result<()> {
+        let clients = self.named_clients()?;
+        let names: Vec<&str> = clients.iter().map(Client::name).collect();
+        self.plan.log.target = format!("calls of {}", podpath_analysis::prose::list(&names, 2));
+        for client in &clients {
+            let mut addresses = client.addresses.clone();
+            if addresses.is_empty() {
+                self.note(format!("{} is on the host network, so all that {} calls counts.", client.name(), client.node));
+                let node = self.node(&client.node)?;
+                addresses.extend(node.addresses.iter().chain(&node.tunnel_addresses));
+            }
+            self.watched.extend(addresses.into_iter().map(|address| SocketAddr::new(address, 0)));
+            self.plan.nodes.insert(client.node.clone());
+        }
+        Ok(())
+    }
+
+    /// Adds what `--expect-status` and `--cacert` demand.
+    pub(super) fn apply_flags(&mut self, destinations: &mut [Destination]) {
+        for destination in destinations.iter_mut().filter(|it| it.app_protocol.proto() == Proto::TCP) {
+            if let (expected_status @ Some(_), None) = (self.request.expect_status, &destination.http) {
+                destination.http = Some(HttpCheck { path: "/".to_owned(), expected_status });
+                destination.app_protocol = if destination.app_protocol.has_tls() { AppProtocol::Https } else { AppProtocol::Http };
+            }
+            if let Some(trust) = self.given_trust() {
+                destination.tls.trust = trust;
+            }
+        }
+    }
+
+    fn service_target(&mut self, group: &str, name: &Name, wanted: Option<&PortRef>) -> Result<()> {
+        let service = self.service(name)?;
+        if let Some(external) = &service.external_name {
+            let declared = service.ports.iter().find(|it| wanted.is_none_or(|wanted| wanted.is(it.port, &it.name)));
+            let given = if let Some(&PortRef::Number(number)) = wanted { Some(number) } else { None };
+            let port = given.or(declared.map(|it| it.port));
+            let port = port.with_context(|| format!("svc/{name} is an ExternalName for {external}; give its port, as in svc/{name}:443"))?;
+            self.note(format!("svc/{name} is an ExternalName for {external}."));
+            let host = if self.is_from_inside() { format!("{}.{}.svc", name.name, name.namespace) } else { external.clone() };
+            return self.named_target(group, &NamedServer::new(&host, port));
+        }
+        if self.is_from_here() {
+            self.service_from_here(group, service, wanted)?;
+        }
+        if !self.is_from_inside() {
+            return Ok(());
+        }
+        for port in self.wanted_ports(service, wanted)? {
+            let mut destinations = self.cluster_destinations(service, port);
+            self.apply_flags(&mut destinations);
+            self.connect_as_allowed(group, &destinations)?;
+            if (port.node_port.is_some() || !service.external_addresses.is_empty()) && !self.is_from_here() {
+                self.skip(format!("svc/{name} from outside, at its load balancer and node ports (--from here)"));
+            }
+        }
+        Ok(())
+    }
+
+    fn pods_target(&mut self, group: &str, reference: &Reference, wanted: Option<&PortRef>) -> Result<()> {
+        let pods = self.pods(reference)?;
+        if self.is_from_here() {
+            let is_wanted = |port: ServerPort<'_>, outer| wanted.is_none_or(|it| it.is(port.number, port.name) || it.is(outer, ""));
+            let mut destinations: Vec<_> = pods.iter().flat_map(|pod| self.host_ports(pod, is_wanted)).collect();
+            ensure!(
+                !destinations.is_empty(),
+                "{group} has no such hostPort, so nothing outside can call it; check its Service or Ingress, or its ADDR:PORT"
+            );
+            self.apply_flags(&mut destinations);
+            self.connect_from(&format!("{group}, from outside"), &Client::here(), &destinations)?;
+        }
+        if self.is_from_inside() {
+            for mut destinations in self.pod_destinations(reference, &pods, wanted)? {
+                self.apply_flags(&mut destinations);
+                self.connect_as_allowed(group, &destinations)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn address_target(&mut self, group: &str, address: SocketAddr) -> Result<()> {
+        if self.is_from_here() {
+            let mut destinations = self.outside_address(address);
+            self.apply_flags(&mut destinations);
+            self.connect_from(group, &Client::here(), &destinations)?;
+        }
+        if !self.is_from_inside() {
+            return Ok(());
+        }
+        let mut destinations = self.address_destinations(address);
+        self.apply_flags(&mut destinations);
+        self.connect(group, Clients::Nodes, &destinations)
+    }
+
+    /// Without a URL it is not known that the client verifies the name, unless `--cacert` says so.
+    fn host_target(&mut self, group: &str, host: &str, port: u16) -> Result<()> {
+        let hosts = Vec::from_iter(self.request.cacert.as_ref().map(|_| host.to_owned()));
+        self.named_target(group, &NamedServer { tls: TlsCheck { hosts, ..TlsCheck::default() }, ..NamedServer::new(host, port) })
     }
 
     fn metrics(&mut self) -> Result<()> {
         let objects = self.objects;
-        let by_name =
-            objects.services_in(SYSTEM).find(|service| service.name.name.contains("metrics-server"));
+        let by_name = objects.services_in("kube-system").find(|service| service.name.name.contains("metrics-server"));
         let destinations = match (objects.api_service(METRICS_API), by_name) {
             (Some(registered), _) => self.api_service(registered)?,
             (None, Some(service)) => {
-                if self.from_api {
-                    let why =
-                        "It is not registered, so the API server never calls metrics-server.".to_owned();
-                    self.log.defects.push(Defect { target: format!("apiservice/{METRICS_API}"), why });
+                if self.view.from_api {
+                    let why = "It is not registered, so the API server never calls metrics-server.";
+                    self.plan.log.add_defect(Defect::new(format!("apiservice/{METRICS_API}"), why));
                 }
-                let destinations = self.service_destinations(&service.name, None)?;
+                let mut destinations = self.service_destinations(&service.name, None)?;
+                destinations.iter_mut().for_each(|destination| destination.app_protocol = AppProtocol::Tls);
                 self.called_by_api_server("API server → metrics-server", destinations)?
             }
-            (None, None) => bail!(self.no_such("APIService", METRICS_API)),
+            (None, None) => bail!(self.no_such(&format!("apiservice/{METRICS_API}"), [])),
         };
+        self.scrapes(&destinations)
+    }
+
+    /// From the metrics-server pods at these addresses to the kubelets.
+    pub(super) fn scrapes(&mut self, servers: &[Destination]) -> Result<()> {
         let pod = |destination: &Destination| {
             let of_endpoint = self.endpoint_pods.get(&destination.address).copied();
-            let name = of_endpoint.or_else(|| Some(&objects.pod_at(destination.address.ip())?.name))?;
-            self.pod_client(name).ok()
+            self.pod(of_endpoint.or_else(|| Some(&self.objects.pod_at(destination.address.ip())?.name))?).ok()
         };
-        let scrapers: Vec<_> = destinations.iter().filter_map(pod).collect();
+        let scrapers: Vec<_> = servers.iter().filter_map(pod).collect();
         if scrapers.is_empty() {
             self.skip("metrics-server's connections to the kubelets: no pod of it was found");
-            return Ok(());
         }
-        let kubelets = self.kubelets();
-        self.connect("metrics-server → kubelets", Clients::Exactly(scrapers), &kubelets)
-    }
-
-    fn dns_service(&self) -> Option<&'a Name> {
-        self.objects.services_in(SYSTEM).find(|service| service.is_dns).map(|service| &service.name)
-    }
-
-    fn dns(&mut self, service: &Name) -> Result<()> {
-        let destinations = self.service_destinations(service, Some(&PortRef::Number(53)))?;
-        self.connect("DNS", Clients::Nodes, &destinations)
-    }
-
-    fn cluster(&mut self) -> Result<()> {
-        let objects = self.objects;
-        ensure!(self.request.proto.is_none(), "`cluster` uses each port's own protocol; leave --proto out");
-        self.tunnels()?;
-        self.api_server_to_kubelets()?;
-        if let Some(service) = objects.kubernetes_service() {
-            let destinations = self.service_destinations(&service.name, None)?;
-            self.connect("Nodes → API server", Clients::Nodes, &destinations)?;
-        }
-        match self.dns_service() {
-            Some(service) => self.dns(service)?,
-            None if self.from_api => {
-                self.log.defects.push(Defect { target: "dns".into(), why: NO_DNS.into() })
-            }
-            None => self.skip("DNS: no node's rules name its Service"),
-        }
-        for service in objects.api_services() {
-            self.api_service(service)?;
-        }
-        for webhook in self.webhooks(None) {
-            self.webhook(webhook)?;
-        }
-        if !self.from_api {
-            self.skip("APIServices and webhooks, which only the API server can list");
-        }
-        self.skip("conversion webhooks, and the cluster's other Services");
-        Ok(())
-    }
-
-    /// A full-size ping to a node's tunnel address crosses the tunnel both ways, and needs no server.
-    fn tunnels(&mut self) -> Result<()> {
-        let nodes: Vec<_> = self.sample_nodes().into_iter().collect();
-        let ends = |name: &&str| {
-            let addresses = self.objects.node(name).into_iter().flat_map(|node| &node.tunnel_addresses);
-            addresses
-                .map(|&it| destination(format!("node/{name}"), (it, 0).into(), AppProtocol::Echo, Some(name)))
-                .collect()
-        };
-        let ends: Vec<Vec<Destination>> = nodes.iter().map(ends).collect();
-        if ends.iter().all(Vec::is_empty) {
-            self.skip("the tunnel between nodes: no node has an address on a tunnel device");
-            return Ok(());
-        }
-        for (name, _) in nodes.iter().zip(&ends).filter(|(_, ends)| ends.is_empty()) {
-            self.skip(format!("the tunnel to {name}, which has no known tunnel address"));
-        }
-        if nodes.len() > TUNNEL_PEERS + 1 {
-            self.skip(format!("the tunnel from each node to more than {TUNNEL_PEERS} others"));
-        }
-        for client in self.clients(Clients::Nodes, &[])? {
-            let own = nodes.iter().position(|name| *name == client.node).unwrap_or_default();
-            let following = ends.iter().cycle().skip(own).take(nodes.len().min(TUNNEL_PEERS + 1)).flatten();
-            let peers: Vec<_> = following
-                .filter(|destination| destination.node.as_ref() != Some(&client.node))
-                .cloned()
-                .collect();
-            self.connect("Tunnel between nodes", Clients::Exactly(vec![client]), &peers)?;
+        for scraper in scrapers {
+            let nodes = self.kubelet_nodes();
+            let kubelet = |node: &&Node| self.kubelet_destination(node, self.scraper_to_kubelet(scraper, node));
+            let kubelets: Vec<_> = nodes.iter().filter_map(kubelet).collect();
+            self.connect_from("metrics-server → kubelets", &pod_client(scraper), &kubelets)?;
         }
         Ok(())
     }
 
-    fn kubelets(&mut self) -> Vec<Destination> {
-        let mut nodes: Vec<String> = self.sample_nodes().into_iter().map(str::to_owned).collect();
-        nodes.extend(self.nodes.iter().filter(|name| !nodes.contains(name)).cloned().collect::<Vec<_>>());
-        nodes.iter().filter_map(|name| self.kubelet_destination(name)).collect()
+    /// The sample, and the nodes that are in the plan anyway.
+    pub(super) fn kubelet_nodes(&mut self) -> Vec<&'a Node> {
+        let sample = self.sample_nodes();
+        let others = self.plan.nodes.iter().map(String::as_str).filter(|name| !sample.contains(name));
+        sample.iter().copied().chain(others).filter_map(|name| self.objects.node(name)).collect()
     }
 
-    fn api_server_to_kubelets(&mut self) -> Result<()> {
-        let kubelets = self.kubelets();
-        let (Egress::Agent(port) | Egress::Tunnelled(port)) = self.egress() else {
-            return self.connect("API server → kubelets", Clients::ApiServers, &kubelets);
-        };
-        self.supervisors(port, Clients::Nodes)?;
-        for kubelet in &kubelets {
-            let Some(node) = kubelet.node.as_deref().filter(|node| self.can_run_on(node)) else { continue };
-            let address = (Ipv4Addr::LOCALHOST, kubelet.address.port()).into();
-            let own = destination("its own kubelet".to_owned(), address, AppProtocol::Tls, Some(node));
-            self.connect("Agents → kubelets", Clients::Exactly(vec![Client::host(node)]), &[own])?;
+    /// The Service and its pods; and on each node, one pod's own resolver, which may be a cache in front of them.
+    pub(super) fn dns(&mut self, service: &'a Service) -> Result<()> {
+        let mut frontend = None;
+        for port in self.wanted_ports(service, Some(&PortRef::Number(DNS_PORT)))? {
+            let destinations = self.cluster_destinations(service, port);
+            frontend = frontend.or(destinations.iter().find(|it| it.app_protocol == AppProtocol::Dns).cloned());
+            self.connect_as_allowed("DNS", &destinations)?;
         }
-        // Exec and logs do without this, but metrics-server does not.
-        self.connect("Servers → kubelets", Clients::ApiServers, &kubelets)
-    }
-
-    /// The connections that the agents' tunnels to the servers run over.
-    fn supervisors(&mut self, port: u16, clients: Clients) -> Result<()> {
-        let at_port =
-            |kubelet: Destination| Destination { address: (kubelet.address.ip(), port).into(), ..kubelet };
-        let servers: Vec<_> = self
-            .api_servers()
-            .iter()
-            .filter_map(|name| self.kubelet_destination(name))
-            .map(at_port)
-            .collect();
-        self.connect("Agents → servers' tunnel port", clients, &servers)
-    }
-
-    /// Those of this name, or in the configuration of this name. Without a name, all.
-    fn webhooks(&self, name: Option<&str>) -> Vec<&'a Webhook> {
-        let mut webhooks = Vec::new();
-        for configuration in self.objects.webhook_configurations() {
-            let is_named = |webhook: &&Webhook| {
-                name.is_none_or(|name| webhook.name == name || configuration.name == name)
-            };
-            webhooks.extend(configuration.webhooks.iter().filter(is_named));
-        }
-        webhooks
-    }
-
-    fn webhook(&mut self, webhook: &Webhook) -> Result<()> {
-        self.extension_server(&format!("webhook/{}", webhook.name), &webhook.server).map(drop)
-    }
-
-    /// Returns what it planned to connect to.
-    fn api_service(&mut self, service: &ApiService) -> Result<Vec<Destination>> {
-        let Some(server) = &service.server else { return Ok(Vec::new()) };
-        let target = format!("apiservice/{}", service.name);
-        if let Some(reason) = &service.unavailable {
-            self.note(format!(
-                "The API server reported {target} as unavailable ({reason}) when the check began."
-            ));
-        }
-        self.extension_server(&target, server)
-    }
-
-    fn extension_server(&mut self, target: &str, server: &ExtensionServer) -> Result<Vec<Destination>> {
-        let destinations = match server {
-            ExtensionServer::Service(name, _)
-                if self.objects.service(name).is_some_and(|it| it.is_external_name) =>
-            {
-                self.skip(format!("{target}, whose Service is an ExternalName"));
-                Vec::new()
-            }
-            ExtensionServer::Service(name, port) => {
-                self.service_destinations(name, Some(&PortRef::Number(*port))).unwrap_or_else(|error| {
-                    let why = format!("It calls svc/{name}:{port}, but {error}.");
-                    self.log.defects.push(Defect { target: target.to_owned(), why });
-                    Vec::new()
-                })
-            }
-            ExtensionServer::Url(url) => {
-                let host = url.trim_start_matches("https://");
-                let address = host.parse().or_else(|_| format!("{host}:443").parse()).ok();
-                if address.is_none() {
-                    self.skip(format!("{target} at {url}; look the name up, and check its ADDR:PORT"));
-                }
-                address.map(|address| self.address_destinations(address)).unwrap_or_default()
-            }
-        };
-        self.called_by_api_server(&format!("API server → {target}"), destinations)
-    }
-
-    fn called_by_api_server(
-        &mut self,
-        group: &str,
-        mut destinations: Vec<Destination>,
-    ) -> Result<Vec<Destination>> {
-        destinations.retain(|destination| destination.app_protocol.proto() == AppProtocol::Tls.proto());
-        destinations.iter_mut().for_each(|destination| destination.app_protocol = AppProtocol::Tls);
-        let on_nodes: Vec<_> = destinations
-            .iter()
-            .filter_map(|destination| Some((Client::host(destination.node.as_ref()?), destination)))
-            .collect();
-        match self.egress() {
-            Egress::Tunnelled(port) if self.request.from.is_empty() && !on_nodes.is_empty() => {
-                for (client, destination) in on_nodes {
-                    self.connect(
-                        group,
-                        Clients::Exactly(vec![client.clone()]),
-                        std::slice::from_ref(destination),
-                    )?;
-                    self.supervisors(port, Clients::Exactly(vec![client]))?;
-                }
-            }
-            _ if destinations.is_empty() => {}
-            _ => self.connect(group, Clients::ApiServers, &destinations)?,
-        }
-        Ok(destinations)
-    }
-
-    fn egress(&mut self) -> Egress {
-        let objects = self.objects;
-        let runs = |name| objects.nodes().any(|node| node.kubelet_version.contains(name));
-        let published = objects.nodes().any(|node| node.args.is_some());
-        let port = if runs("+k3s") { 6443 } else { 9345 };
-        match objects.nodes().find_map(|node| node.args.as_ref()?.egress_selector_mode.as_deref()) {
-            Some("disabled") => Egress::Direct,
-            Some(mode @ ("pod" | "cluster")) => {
-                self.note(format!(
-                    "egress-selector-mode is {mode}, so the API server reaches a pod through its agent's tunnel, \
-                     from the pod's own node."
-                ));
-                Egress::Tunnelled(port)
-            }
-            Some(_) => Egress::Agent(port),
-            None if published || runs("+rke2") || runs("+k3s") => {
-                self.note("No server sets egress-selector-mode, so its default, agent, was assumed.");
-                Egress::Agent(port)
-            }
-            None => {
-                self.note(
-                    "No egress-selector-mode was found, so the API server was assumed to connect directly.",
-                );
-                Egress::Direct
+        let request = self.request;
+        let may_ask = request.from.is_empty() && !request.passive && request.expect == Expect::Allowed;
+        let Some(frontend) = frontend.filter(|_| may_ask) else { return Ok(()) };
+        let nodes = self.calling_nodes();
+        for pods in self.candidate_pods(&nodes).into_values() {
+            let mut clients = pods.into_iter().filter(|pod| pod.uses_cluster_dns).map(pod_client);
+            if let Some(client) = clients.find(|client| self.reach(client, &frontend) == Reach::Allowed) {
+                self.try_resolver(&client)?;
             }
         }
+        Ok(())
     }
 }
-
-const NO_DNS: &str =
-    "No Service in kube-system has the label k8s-app=kube-dns. Name yours as svc/NS/NAME:53.";

@@ -3,26 +3,31 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use futures::future::join_all;
 use futures::{StreamExt, stream};
 
 use crate::cluster::folder::Folder;
 use crate::cluster::progress::Progress;
-use crate::cluster::protocol::ConnectRequest;
+use crate::cluster::connect::resolver::{self, Resolution};
+use crate::cluster::protocol::Lookup;
 use crate::cluster::transport::AgentClient;
-use podpath_analysis::diagnose::check::{Attempt, ClientResult, ConnectOutcome, Log, MissingRecording};
+use podpath_analysis::diagnose::check::{Log, MissingRecording};
 use podpath_analysis::prose::list;
-use podpath_recording::Reader;
+use podpath_recording::{Names, Reader};
 
 /// How many nodes are worked on at once.
 const MAX_PARALLEL: usize = 16;
-/// The last packets are still in flight when the clients are done.
-const DRAIN_TIME: Duration = Duration::from_millis(300);
 
 /// The results are in no order.
 pub async fn each<I, T>(items: impl IntoIterator<Item = I>, work: impl AsyncFn(I) -> T) -> Vec<T> {
     stream::iter(items).map(|item| work(item)).buffer_unordered(MAX_PARALLEL).collect().await
+}
+
+async fn resolve_here(lookups: Vec<Lookup>, timeout: Duration) -> Result<Vec<Result<Resolution, String>>> {
+    let resolve = |lookup: Lookup| Ok(Resolution::of_this_machine(&lookup.name.unwrap_or_default()));
+    let resolved = tokio::task::spawn_blocking(move || lookups.into_iter().map(resolve).collect());
+    Ok(tokio::time::timeout(resolver::max_duration(timeout), resolved).await.context("this machine's resolver hangs")??)
 }
 
 pub struct Agents<'a> {
@@ -83,29 +88,37 @@ impl<'a> Agents<'a> {
         Ok(())
     }
 
-    pub async fn connect(&self, attempts: &mut [Attempt]) {
-        let mut by_node: BTreeMap<String, Vec<&mut Attempt>> = BTreeMap::new();
-        for attempt in attempts {
-            by_node.entry(attempt.client.node.clone()).or_default().push(attempt);
+    pub fn agent(&self, node: &str) -> Option<&AgentClient> {
+        self.running.get(node)
+    }
+
+    pub fn has_tried(&self, node: &str) -> bool {
+        self.running.contains_key(node) || self.failures.contains_key(node)
+    }
+
+    /// Has an entry for every lookup.
+    pub async fn resolve(&self, lookups: BTreeSet<Lookup>, timeout: Duration) -> Vec<(Lookup, Result<Resolution, String>)> {
+        let mut by_machine: BTreeMap<(bool, String), Vec<Lookup>> = BTreeMap::new();
+        for lookup in lookups {
+            by_machine.entry((lookup.client.is_outside, lookup.client.node.clone())).or_default().push(lookup);
         }
-        let connect = async |(node, attempts): (String, Vec<&mut Attempt>)| {
-            let Some(agent) = self.running.get(&node) else { return };
-            let requests = attempts.iter().map(|it| ConnectRequest {
-                from: it.client.addresses.clone(),
-                destination: it.destination.clone(),
-            });
-            let seen = agent.connect(requests.collect()).await.unwrap_or_else(|error| {
-                vec![
-                    ClientResult::only(ConnectOutcome::NotTried(format!(
-                        "podpath lost its connection to {node}: {error:#}"
-                    )));
-                    attempts.len()
-                ]
-            });
-            attempts.into_iter().zip(seen).for_each(|(attempt, seen)| attempt.seen = seen);
+        let resolve = async |((is_outside, node), lookups): ((bool, String), Vec<Lookup>)| {
+            let resolved = match self.agent(&node) {
+                _ if is_outside => resolve_here(lookups.clone(), timeout).await,
+                Some(agent) => agent.resolve(lookups.clone(), timeout).await,
+                None => Err(anyhow!("podpath did not run on {node}")),
+            };
+            let resolved = resolved.unwrap_or_else(|error| vec![Err(format!("{error:#}")); lookups.len()]);
+            lookups.into_iter().zip(resolved).collect::<Vec<_>>()
         };
-        each(by_node, connect).await;
-        tokio::time::sleep(DRAIN_TIME).await;
+        each(by_machine, resolve).await.into_iter().flatten().collect()
+    }
+
+    /// Of the nodes that trace.
+    pub async fn names(&self) -> BTreeMap<String, Names> {
+        let tracing = self.running().filter(|(node, _)| self.tracing.contains(*node));
+        let ask = async |(node, agent): (&str, &AgentClient)| Some((node.to_owned(), agent.names().await.ok()?));
+        each(tracing, ask).await.into_iter().flatten().collect()
     }
 
     /// Stops all the traces at once, so that none sees packets which the others were too early for.

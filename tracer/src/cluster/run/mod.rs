@@ -1,6 +1,7 @@
 //! A check from start to end: reach the nodes, record while they connect, collect the recordings, and clean up whatever happens.
 
 mod agents;
+mod connections;
 mod interrupt;
 mod setup;
 mod survey;
@@ -14,7 +15,7 @@ use self::interrupt::Interrupt;
 use self::setup::Cluster;
 pub use self::survey::survey;
 use super::folder::Folder;
-use super::plan::{CheckPlan, plan};
+use super::plan::plan;
 use super::progress::Progress;
 use super::transport::{AgentBinaries, Cleanup, ssh};
 use super::{Access, Request, block_on};
@@ -24,6 +25,7 @@ use podpath_analysis::prose::counted;
 
 /// Fills `folder`, and returns the log that it put there.
 pub fn check(request: &Request, access: &Access, folder: &Folder) -> Result<Log> {
+    request.validate()?;
     let binaries = AgentBinaries::read(&access.agent_binary)?;
     block_on(async {
         let (mut interrupt, cleanup, progress) =
@@ -39,22 +41,27 @@ pub fn check(request: &Request, access: &Access, folder: &Folder) -> Result<Log>
                 };
                 agents.trace(&plan.selectors).await.map(|()| plan)
             };
-            let CheckPlan { mut log, .. } = interrupt.unless(ready).await??;
-            log.started = jiff::Timestamp::now();
+            let mut plan = interrupt.unless(ready).await??;
+            plan.log.started = jiff::Timestamp::now();
             let nodes = counted(agents.tracing() as u64, "node");
-            if request.passive {
-                let period = humantime::format_duration(request.duration);
-                progress.say(&format!("tracing on {nodes} for {period}, or until Ctrl-C"));
-                let _ = interrupt.unless(tokio::time::sleep(request.duration)).await;
+            progress.say(&match request.watch().map(humantime::format_duration) {
+                Some(period) => format!("tracing on {nodes} for {period}, or until Ctrl-C"),
+                None => {
+                    let count = plan.log.attempts.len() as u64 * u64::from(request.count);
+                    format!("tracing on {nodes}, and making {}", counted(count, "connection"))
+                }
+            });
+            let end_of_watch = tokio::time::sleep(request.watch().unwrap_or_default());
+            interrupt.unless(connections::make(&agents, &mut plan, request)).await?;
+            let mut log = plan.log;
+            if request.watch().is_some() {
+                let _ = interrupt.unless(end_of_watch).await;
                 let watched = jiff::Timestamp::now().duration_since(log.started).as_secs().unsigned_abs();
                 let watched = humantime::format_duration(Duration::from_secs(watched));
                 log.notes.insert(0, format!("podpath watched {nodes} for {watched}."));
-            } else {
-                progress.say(&format!(
-                    "tracing on {nodes}, and making {}",
-                    counted(log.attempts.len() as u64, "connection")
-                ));
-                interrupt.unless(agents.connect(&mut log.attempts)).await?;
+            }
+            if plan.runs_doctor {
+                log.examined = interrupt.unless(agents.names()).await?;
             }
             interrupt.unless(agents.collect_recordings(folder)).await??;
             agents.log_failures(&mut log);
@@ -78,8 +85,8 @@ async fn clean_up(access: &Access, agents: &Agents<'_>, cleanup: &Cleanup, inter
     if let Err(error) = interrupt.unless(cleaned).await.flatten()
         && let Some(manual_command) = cleanup.manual_command().await
     {
-        agents.progress.say(&format!(
-            "warning: could not delete podpath's pods: {error}\nThey exit by themselves. The next check \
+        agents.progress.warn(&format!(
+            "could not delete podpath's pods: {error}\nThey exit by themselves. The next check \
                  deletes them, or run: {manual_command}"
         ));
     }
@@ -87,13 +94,14 @@ async fn clean_up(access: &Access, agents: &Agents<'_>, cleanup: &Cleanup, inter
 
 /// What a check would create or run to reach the nodes.
 pub fn dry_run(request: &Request, access: &Access) -> Result<String> {
+    request.validate()?;
     if !access.ssh.is_empty() {
         return Ok(access.ssh.iter().map(|host| format!("{}\n", ssh::command_line(host))).collect());
     }
     block_on(async {
-        let cluster = Cluster::read(&request.target, access).await?;
+        let cluster = Cluster::read(request.target.as_ref(), access).await?;
         let plan = plan(request, &cluster.view, None)?;
-        let pods = cluster.pods(access, plan.nodes.len(), request.watch());
+        let pods = setup::pod_transport(&cluster.api, &cluster.view.objects, access, plan.nodes.len(), request.extra_time());
         let mut text = String::new();
         for node in &plan.nodes {
             let manifests =
@@ -104,9 +112,10 @@ pub fn dry_run(request: &Request, access: &Access) -> Result<String> {
                     .map_err(|error| anyhow!("cannot write YAML: {error}"))?;
             }
         }
-        let (nodes, attempts) = (plan.nodes.len() as u64, plan.log.attempts.len() as u64);
+        let (nodes, attempts) = (plan.nodes.len() as u64, plan.log.attempts.len() as u64 * u64::from(request.count));
+        let more = if plan.lookups.is_empty() { "" } else { ", and more once the clients' resolvers have been asked" };
         render::error(format_args!(
-            "would trace on {}, and make {}",
+            "would trace on {}, and make {}{more}",
             counted(nodes, "node"),
             counted(attempts, "connection")
         ));

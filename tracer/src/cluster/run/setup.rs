@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use podpath_analysis::Command;
-use serde_json::Value;
+use podpath_analysis::kubernetes::{Object, Objects};
 
 use super::agents::{Agents, each};
 use crate::cluster::api::{Api, ApiError, RBAC_ADVICE, RefusedBy, Resource};
@@ -16,7 +16,7 @@ use crate::cluster::protocol::Hello;
 use crate::cluster::target::Target;
 use crate::cluster::transport::{AgentBinaries, AgentClient, Cleanup, PodTransport, ssh};
 use crate::cluster::view::ClusterView;
-use crate::cluster::{Access, Request, kubeconfig, objects};
+use crate::cluster::{Access, Request, kubeconfig, objects, proxy};
 
 /// Besides `--duration`, a run gets this long, and a little more for each node.
 const LIFETIME: Duration = Duration::from_secs(600);
@@ -25,17 +25,17 @@ const LIFETIME_PER_NODE: Duration = Duration::from_secs(10);
 const OPTIONAL_API_TIMEOUT: Duration = Duration::from_secs(6);
 
 pub struct Cluster {
-    api: Api,
-    /// Trimmed for saving.
-    manifests: Vec<Value>,
+    pub api: Api,
+    /// Trimmed for saving, and kept as text, which takes a tenth of the memory.
+    manifests: Vec<String>,
     /// On the policy kinds that could not be listed.
     notes: Vec<String>,
     pub view: ClusterView,
 }
 
 impl Cluster {
-    pub async fn read(target: &Target, access: &Access) -> Result<Self, NoObjects> {
-        let config = kubeconfig::find(access.kubeconfig.as_ref(), access.context.as_deref()).await?;
+    pub async fn read(target: Option<&Target>, access: &Access) -> Result<Self, NoObjects> {
+        let config = kubeconfig::find(access.kubeconfig.as_ref(), access.context.as_deref())?;
         let api = Api::new(config).map_err(NoObjects::new)?;
         if !access.ssh.is_empty() {
             let one_node = format!("{}?limit=1", Resource::NODES.path(None));
@@ -44,16 +44,23 @@ impl Cluster {
                 return Err(NoObjects::new(format!("the API server did not answer within {seconds} s")));
             }
         }
-        let fetched = objects::fetch(&api, &objects::resources(target), |manifest| manifest).await;
-        let (manifests, notes) = fetched.map_err(|(resource, error)| list_failure(&api, resource, &error))?;
-        Ok(Self { api, view: ClusterView::from_api(&manifests).map_err(NoObjects::new)?, manifests, notes })
+        let keep = |manifest: serde_json::Value| (manifest.to_string(), Object::for_check(&manifest));
+        let resources = objects::resources(target);
+        let (fetched, authorities) =
+            tokio::join!(objects::fetch(&api, &resources, keep), objects::cluster_authorities(&api, &access.namespace));
+        let (listed, notes) = fetched.map_err(|(resource, error)| list_failure(&api, resource, &error))?;
+        let (manifests, read): (Vec<_>, Vec<_>) = listed.into_iter().unzip();
+        let mut failure = None;
+        let read = read.into_iter().filter_map(|object| object.map_err(|error| failure = Some(error)).ok()?);
+        let view = ClusterView { authorities, ..ClusterView::from_api(read) };
+        failure.map_or(Ok(Self { api, view, manifests, notes }), |error| Err(NoObjects::new(error)))
     }
+}
 
-    /// For a run that only watches for `watch`, on so many nodes.
-    pub fn pods<'a>(&'a self, access: &'a Access, nodes: usize, watch: Duration) -> PodTransport<'a> {
-        let margin = LIFETIME.max(4 * access.node_timeout) + LIFETIME_PER_NODE * nodes as u32;
-        PodTransport::new(&self.api, access, &self.view.objects, watch + margin)
-    }
+/// For a run on so many nodes, which `extra_time` makes longer than most.
+pub fn pod_transport<'a>(api: &'a Api, objects: &'a Objects, access: &'a Access, nodes: usize, extra_time: Duration) -> PodTransport<'a> {
+    let margin = LIFETIME.max(4 * access.node_timeout) + LIFETIME_PER_NODE * nodes as u32;
+    PodTransport::new(api, access, objects, extra_time + margin)
 }
 
 fn list_failure(api: &Api, resource: Resource, error: &ApiError) -> NoObjects {
@@ -76,16 +83,34 @@ pub async fn with_pods(
     folder: &Folder,
     agents: &mut Agents<'_>,
 ) -> Result<CheckPlan> {
-    let mut cluster = Cluster::read(&request.target, access).await?;
-    let draft = plan(request, &cluster.view, None)?;
-    let pods = cluster.pods(access, draft.nodes.len(), request.watch());
-    start_pods(&pods, &Vec::from_iter(draft.nodes.iter().cloned()), binaries, cleanup, agents).await?;
-    // Not every network plugin publishes a node's tunnel address.
-    cluster.view.add_nodes(agents.running().map(|(node, agent)| (node, &agent.hello)));
-    folder.save_objects(&cluster.manifests)?;
-    let mut plan = plan(request, &cluster.view, None)?;
-    plan.log.notes.extend(cluster.notes);
-    Ok(plan)
+    let Cluster { api, manifests, notes, mut view } = Cluster::read(request.target.as_ref(), access).await?;
+    let (mut draft, objects) = (plan(request, &view, None)?, view.objects.clone());
+    let pods = pod_transport(&api, &objects, access, draft.nodes.len(), request.extra_time());
+    folder.save_objects(&manifests)?;
+    drop(manifests);
+    // What a name resolves to may lead to further nodes, and not every plugin publishes a node's tunnel address.
+    loop {
+        let new: Vec<String> = draft.nodes.iter().filter(|node| !agents.has_tried(node)).cloned().collect();
+        if new.is_empty() && draft.lookups.is_empty() {
+            break;
+        }
+        start_pods(&pods, &new, binaries, cleanup, agents).await?;
+        agents.ensure_any()?;
+        view.add_nodes(agents.running().map(|(node, agent)| (node, &agent.hello)));
+        view.resolutions.extend(agents.resolve(draft.lookups, request.timeout).await);
+        draft = plan(request, &view, None)?;
+    }
+    note_proxies(&api, &mut draft).await;
+    draft.log.notes.extend(notes);
+    Ok(draft)
+}
+
+/// The pod's environment is read here, and not kept.
+async fn note_proxies(api: &Api, plan: &mut CheckPlan) {
+    let note = async |(pod, request): (&String, &proxy::Request)| request.note_for(pod, &objects::whole_pod(api, pod).await?);
+    let mut notes: Vec<String> = each(&plan.web_requests, note).await.into_iter().flatten().collect();
+    notes.sort();
+    plan.log.notes.splice(..0, notes);
 }
 
 pub async fn start_pods(
@@ -96,7 +121,9 @@ pub async fn start_pods(
     agents: &mut Agents<'_>,
 ) -> Result<()> {
     let progress = agents.progress;
-    pods.prepare(nodes).await?;
+    if !nodes.is_empty() && agents.running().next().is_none() {
+        pods.prepare(nodes).await?;
+    }
     let open =
         async |node| (node, pods.open(node, cleanup, binaries, |step| progress.node(node, step)).await);
     for (node, opened) in each(nodes.iter().map(String::as_str), open).await {
@@ -105,14 +132,14 @@ pub async fn start_pods(
     Ok(())
 }
 
-/// Returns what is known of the cluster, and notes on what is not.
+/// Returns what is known of the cluster, notes on what is not, and the API server if it answers.
 pub async fn start_over_ssh(
-    target: &Target,
+    target: Option<&Target>,
     access: &Access,
     binaries: &AgentBinaries,
     folder: Option<&Folder>,
     agents: &mut Agents<'_>,
-) -> Result<(ClusterView, Vec<String>)> {
+) -> Result<(ClusterView, Vec<String>, Option<Api>)> {
     let progress = agents.progress;
     let open = async |host| {
         progress.node(host, "sending podpath over ssh");
@@ -123,10 +150,10 @@ pub async fn start_over_ssh(
     let hosts: BTreeSet<&str> = access.ssh.iter().map(String::as_str).collect();
     let (cluster, opened) = tokio::join!(Cluster::read(target, access), each(hosts, open));
 
-    let mut notes = Vec::new();
+    let (mut notes, mut api) = (Vec::new(), None);
     let mut view = match cluster {
         Ok(cluster) => {
-            notes = cluster.notes;
+            (notes, api) = (cluster.notes, Some(cluster.api));
             folder.map_or(Ok(()), |it| it.save_objects(&cluster.manifests)).map(|()| cluster.view)?
         }
         Err(NoObjects { cause, .. }) => {
@@ -150,7 +177,7 @@ pub async fn start_over_ssh(
         agents.add(&name, opened);
     }
     agents.ensure_any()?;
-    Ok((view, notes))
+    Ok((view, notes, api))
 }
 
 pub async fn with_ssh(
@@ -160,7 +187,7 @@ pub async fn with_ssh(
     folder: &Folder,
     agents: &mut Agents<'_>,
 ) -> Result<CheckPlan> {
-    let (mut view, notes) = start_over_ssh(&request.target, access, binaries, Some(folder), agents).await?;
+    let (mut view, notes, api) = start_over_ssh(request.target.as_ref(), access, binaries, Some(folder), agents).await?;
     if !view.from_api {
         let ask = async |(node, agent): (&str, &AgentClient)| (node.to_owned(), agent.workloads().await);
         for (node, workloads) in each(agents.running(), ask).await {
@@ -168,10 +195,17 @@ pub async fn with_ssh(
         }
     }
     let reached: BTreeSet<_> = agents.running().map(|(node, _)| node.to_owned()).collect();
-    let mut plan = plan(request, &view, Some(&reached))?;
-    ensure_a_client(&plan, &reached)?;
-    plan.log.notes.extend(notes);
-    Ok(plan)
+    let mut draft = plan(request, &view, Some(&reached))?;
+    while !draft.lookups.is_empty() {
+        view.resolutions.extend(agents.resolve(draft.lookups, request.timeout).await);
+        draft = plan(request, &view, Some(&reached))?;
+    }
+    ensure_a_client(&draft, &reached)?;
+    if let Some(api) = api {
+        note_proxies(&api, &mut draft).await;
+    }
+    draft.log.notes.extend(notes);
+    Ok(draft)
 }
 
 /// Its hostname, unless that is another machine's too.
@@ -186,7 +220,7 @@ fn ensure_a_client(plan: &CheckPlan, reached: &BTreeSet<String>) -> Result<()> {
     let nodes: BTreeSet<_> = plan.log.attempts.iter().map(|attempt| attempt.client.node.as_str()).collect();
     let Some(&first) = nodes.first() else { return Ok(()) };
     ensure!(
-        nodes.iter().any(|node| reached.contains(*node)),
+        plan.log.attempts.iter().any(|attempt| attempt.client.is_outside) || nodes.iter().any(|node| reached.contains(*node)),
         "no client is on one of the --ssh hosts; add {}",
         Command::new(["--ssh", first])
     );

@@ -8,7 +8,6 @@ use super::agents::{Agents, each};
 use super::interrupt::Interrupt;
 use super::setup::{self, Cluster};
 use crate::cluster::progress::Progress;
-use crate::cluster::target::Target;
 use crate::cluster::transport::{AgentBinaries, AgentClient, Cleanup};
 use crate::cluster::{Access, block_on};
 use crate::render;
@@ -16,9 +15,6 @@ use podpath_analysis::doctor::Facts;
 use podpath_analysis::kubernetes::Objects;
 use podpath_analysis::path::Recorded;
 use podpath_recording::Reader;
-
-/// A target that needs no objects but nodes, pods, Services and policies.
-const BASIC_OBJECTS: &Target = &Target::Dns;
 
 pub struct Survey {
     pub nodes: Vec<Facts>,
@@ -50,15 +46,16 @@ async fn start_agents(
     agents: &mut Agents<'_>,
 ) -> Result<Objects> {
     if !access.ssh.is_empty() {
-        let (view, notes) = setup::start_over_ssh(BASIC_OBJECTS, access, binaries, None, agents).await?;
+        let (view, notes, _) = setup::start_over_ssh(None, access, binaries, None, agents).await?;
         notes.iter().for_each(render::warn);
         // Without the API server, the view has only what the nodes tell again in their snapshots.
         return Ok(if view.from_api { view.objects } else { Objects::default() });
     }
-    let cluster = Cluster::read(BASIC_OBJECTS, access).await?;
+    let cluster = Cluster::read(None, access).await?;
     let linux = cluster.view.objects.nodes().filter(|node| !node.windows);
     let nodes: Vec<String> = linux.map(|node| node.name.clone()).collect();
-    setup::start_pods(&cluster.pods(access, nodes.len(), Duration::ZERO), &nodes, binaries, cleanup, agents)
+    let pods = setup::pod_transport(&cluster.api, &cluster.view.objects, access, nodes.len(), Duration::ZERO);
+    setup::start_pods(&pods, &nodes, binaries, cleanup, agents)
         .await?;
     agents.ensure_any()?;
     Ok(cluster.view.objects)

@@ -1,5 +1,6 @@
 //! An agent, as the check sees it. Every request has a time limit, and a heartbeat keeps the agent running.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,11 +13,12 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::Channel;
-use crate::cluster::agent::connect;
+use crate::cluster::connect::{self, resolver::Resolution};
 use crate::cluster::protocol::{
-    AgentReply, AgentRequest, ConnectRequest, Examined, Hello, IDLE_TIMEOUT, MAX_RECORDING, Workloads,
+    AgentReply, AgentRequest, ConnectRequest, Examined, Hello, IDLE_TIMEOUT, Lookup, MAX_RECORDING, Workloads,
 };
 use podpath_analysis::diagnose::check::ClientResult;
+use podpath_recording::Names;
 
 const UNEXPECTED_REPLY: &str = "its podpath sent an unexpected reply";
 
@@ -71,9 +73,22 @@ impl AgentClient {
         self.ask(AgentRequest::Trace { node: node.to_owned(), selectors: selectors.to_vec() }).await.map(drop)
     }
 
-    pub async fn connect(&self, requests: Vec<ConnectRequest>) -> Result<Vec<ClientResult>> {
+    pub async fn names(&self) -> Result<Names> {
+        let AgentReply::Names(names) = self.ask(AgentRequest::Names).await? else { bail!(UNEXPECTED_REPLY) };
+        Ok(names)
+    }
+
+    pub async fn resolve(&self, lookups: Vec<Lookup>, timeout: Duration) -> Result<Vec<Result<Resolution, String>>> {
+        let (count, limit) = (lookups.len(), self.limit + connect::resolver::max_duration(timeout));
+        match ask(&self.channel, AgentRequest::Resolve { lookups, timeout }, limit).await? {
+            AgentReply::Resolved(resolved) if resolved.len() == count => Ok(resolved),
+            _ => bail!(UNEXPECTED_REPLY),
+        }
+    }
+
+    pub async fn connect(&self, requests: Vec<ConnectRequest>, bundles: BTreeMap<String, String>) -> Result<Vec<ClientResult>> {
         let (count, limit) = (requests.len(), self.limit + connect::max_duration(&requests));
-        match ask(&self.channel, AgentRequest::Connect(requests), limit).await? {
+        match ask(&self.channel, AgentRequest::Connect { requests, bundles }, limit).await? {
             AgentReply::Seen(seen) if seen.len() == count => Ok(seen),
             _ => bail!(UNEXPECTED_REPLY),
         }

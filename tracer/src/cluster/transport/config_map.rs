@@ -11,7 +11,6 @@ use tokio::time::sleep;
 
 use super::Channel;
 use crate::cluster::api::{Api, ApiError, Resource, text};
-use crate::cluster::kubeconfig::ClientConfig;
 
 /// The keys are the same in every release, so that two versions can exchange a `Hello`.
 const REQUEST: &str = "order";
@@ -42,7 +41,7 @@ impl ConfigMapChannel {
             Box::pin(async move {
                 let namespace = config.default_namespace.clone();
                 let config_map =
-                    Self::new(Api::new(ClientConfig { config, rancher_advice: None })?, &namespace, name);
+                    Self::new(Api::new(config.into())?, &namespace, name);
                 // A new role takes a moment to apply.
                 for _ in 0..20 {
                     match config_map.api.get(&config_map.path).await {

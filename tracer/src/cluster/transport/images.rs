@@ -7,8 +7,10 @@ use podpath_analysis::kubernetes::{Objects, Phase};
 
 const MAX_TRIED: usize = 4;
 /// Parts of the names of images that have a shell, the likeliest first.
-const WITH_SHELL: &str = "hardened-kubernetes calico/node calico-node hardened-calico flannel busybox alpine \
+const WITH_SHELL: &str = "hardened-kubernetes hardened-calico flannel busybox alpine \
                           klipper cilium bci-base debian ubuntu kube-proxy";
+/// calico/node has a shell, but no `head` or `chmod`.
+const WITHOUT_TOOLS: [&str; 3] = ["pause", "calico/node", "calico-node"];
 const PUBLISHERS: &str = "docker.io/library docker.io/rancher docker.io/calico quay.io/calico registry.k8s.io \
                           registry.suse.com/bci registry.rancher.com/rancher localhost";
 
@@ -24,7 +26,7 @@ pub fn candidates(objects: &Objects, node: &str) -> Vec<String> {
     let listed = objects.node(node).into_iter().flat_map(|node| &node.images);
     let images = running.iter().map(|image| &image.name).chain(listed.filter(|image| !image.contains('@')));
     let usable = |image: &&String| {
-        !image.contains("pause") && (is_privileged(image) || publishers.contains(&publisher(image)))
+        !WITHOUT_TOOLS.iter().any(|part| image.contains(part)) && (is_privileged(image) || publishers.contains(&publisher(image)))
     };
     let mut known = BTreeSet::new();
     let is_new =

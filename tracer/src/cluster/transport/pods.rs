@@ -73,10 +73,10 @@ impl<'a> PodTransport<'a> {
         let Some(pod) = nodes.into_iter().find_map(|node| self.manifests(node).ok()?.pop()) else {
             return Ok(());
         };
-        let now = preflight::admission(self.api, namespace, pod).await?;
+        let now = preflight::admission(self.api, namespace, pod, self.objects).await?;
         let deleted = cleanup::delete_abandoned(self.api, namespace, now.unwrap_or_default()).await;
         if deleted > 0 {
-            render::error(format_args!(
+            render::progress(format_args!(
                 "deleted {} left by an earlier run",
                 counted(deleted as u64, "object")
             ));
@@ -145,7 +145,7 @@ impl<'a> PodTransport<'a> {
             let mut path = String::new();
             for (resource, object) in self.agent_objects(node, &image) {
                 let made = cleanup.create(self.api, resource, object).await;
-                path = made.map_err(|error| preflight::refusal(&self.access.namespace, &error))?;
+                path = made.map_err(|error| preflight::refusal(&self.access.namespace, &error, self.objects))?;
             }
             match self.running(node, &path).await {
                 Ok(name) => return Ok((name, path)),

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use crate::cluster::api::{Api, ApiError, RBAC_ADVICE, RefusedBy, Resource, text};
 use podpath_analysis::Command;
+use podpath_analysis::kubernetes::{ExtensionServer, Objects};
 use podpath_analysis::prose::list;
 
 pub async fn rights(api: &Api, namespace: &str, with_config_map: bool) -> Result<()> {
@@ -43,16 +44,16 @@ pub async fn rights(api: &Api, namespace: &str, with_config_map: bool) -> Result
 }
 
 /// A server-side dry run of one pod. Returns the API server's time.
-pub async fn admission(api: &Api, namespace: &str, mut pod: Value) -> Result<Option<Timestamp>> {
+pub async fn admission(api: &Api, namespace: &str, mut pod: Value, objects: &Objects) -> Result<Option<Timestamp>> {
     // Its service account does not exist yet.
     pod["spec"]["serviceAccountName"] = Value::Null;
     let admitted = api.create(&format!("{}?dryRun=All", Resource::PODS.path(Some(namespace))), &pod).await;
-    let admitted = admitted.map_err(|error| refusal(namespace, &error))?;
+    let admitted = admitted.map_err(|error| refusal(namespace, &error, objects))?;
     Ok(text(&admitted, "/metadata/creationTimestamp").parse().ok())
 }
 
 /// Why the API server did not create a pod, and what to try.
-pub fn refusal(namespace: &str, error: &ApiError) -> anyhow::Error {
+pub fn refusal(namespace: &str, error: &ApiError, objects: &Objects) -> anyhow::Error {
     let ApiError::Refused(_, message) = error else { return anyhow!("cannot create a pod: {error}") };
     match error.refused_by() {
         Some(RefusedBy::PodSecurity) => anyhow!(
@@ -61,8 +62,8 @@ pub fn refusal(namespace: &str, error: &ApiError) -> anyhow::Error {
         ),
         Some(RefusedBy::UnreachableWebhook(name)) => {
             let target = format!("webhook/{name}");
-            let check =
-                Command::new(["podpath", "check", &target, "--ssh", "SERVER", "--ssh", "WEBHOOK_NODE"]);
+            let hosts = webhook_hosts(name, objects);
+            let check = Command::new(["podpath", "check", &target]).args(hosts.iter().flat_map(|host| ["--ssh", host]));
             anyhow!(
                 "the API server cannot reach the admission webhook {name}, and so refuses podpath's pods: \
                  {message}\n--ssh needs no pod. To see why: {check}"
@@ -80,4 +81,17 @@ pub fn refusal(namespace: &str, error: &ApiError) -> anyhow::Error {
             "the API server refuses podpath's pods: {error}\nTry another namespace with -n, or --ssh."
         ),
     }
+}
+
+/// An API server's node, and those of the webhook's pods.
+fn webhook_hosts<'a>(name: &str, objects: &'a Objects) -> Vec<&'a str> {
+    let mut hosts = Vec::from_iter(objects.api_server_nodes().into_iter().next());
+    let webhooks = objects.webhook_configurations().flat_map(|configuration| &configuration.webhooks);
+    for webhook in webhooks.filter(|webhook| webhook.name == name) {
+        let ExtensionServer::Service(service, _) = &webhook.server else { continue };
+        for node in objects.slices_of(service).flat_map(|slice| &slice.backends).filter_map(|it| it.node.as_deref()) {
+            hosts.extend((!hosts.contains(&node)).then_some(node));
+        }
+    }
+    if hosts.is_empty() { vec!["SERVER"] } else { hosts }
 }

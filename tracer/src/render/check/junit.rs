@@ -9,7 +9,7 @@ use crate::render::groups::FlowGroups;
 use crate::render::junit::limit_case;
 use crate::render::overview::Overview;
 use crate::render::status::Status;
-use crate::render::{clean, phrases, text};
+use crate::render::{baseline, clean, phrases, text};
 use podpath_analysis::diagnose::Report;
 use podpath_analysis::diagnose::check::{Check, Grade, Trial};
 
@@ -35,7 +35,7 @@ pub fn write(check: &Check, report: &Report, overview: &Overview, out: &mut impl
     suite.add_test_case(TestCase::new(&*clean(&check.target), whole));
     suite.add_test_cases(overview.limits.iter().map(limit_case));
     let not_tested = check.not_tested.iter().map(|what| format!("Not tested: {what}"));
-    suite.set_system_out(lines(gaps(check).chain(check.notes.iter().cloned()).chain(not_tested).collect()));
+    suite.set_system_out(lines(gaps(check).chain(check.notes.iter().cloned()).chain(baseline::notes(report.baseline.as_ref())).chain(not_tested).collect()));
     junit.add_test_suite(suite);
     junit.serialize(out).map_err(io::Error::other)
 }
@@ -64,6 +64,7 @@ fn case(trial: &Trial, report: &Report, overview: &Overview) -> io::Result<TestC
     }
     let target = format!("{} {}", trial.target, trial.address);
     let mut case = TestCase::new(&*clean(&format!("{} → {}", trial.client, target.trim_start())), status);
+    case.time = trial.ms.map(|time| std::time::Duration::from_secs_f64(time / 1e3));
     case.set_classname(&*clean(&trial.group));
     match explanation {
         // A case that passed has no description.

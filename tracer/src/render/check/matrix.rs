@@ -7,8 +7,8 @@ use textwrap::core::display_width;
 
 use super::{symbol, trial_status};
 use crate::render::status::Status;
-use crate::render::{Printer, Tone, phrases};
-use podpath_analysis::diagnose::Report;
+use crate::render::{Printer, Tone, phrases, times};
+use podpath_analysis::diagnose::{Cause, Outcome, Report};
 use podpath_analysis::diagnose::check::{Check, Expect, Grade, Trial};
 use podpath_analysis::prose::counted;
 
@@ -21,15 +21,6 @@ pub fn write(
     verbose: bool,
     printer: &mut Printer<impl Write>,
 ) -> io::Result<()> {
-    let word = |trial: &Trial| match (trial.flow.and_then(|place| report.flows.get(place)), trial.result) {
-        (None, _) => "not tried",
-        (_, Grade::Passed) if check.expect == Expect::Denied => "denied",
-        (Some(flow), Grade::Passed) if flow.verdict.degraded.is_some() => Status::Degraded.name(),
-        (_, Grade::Passed) => "",
-        (_, Grade::Failed) if check.expect == Expect::Denied => "got through",
-        (Some(flow), Grade::Failed) if !flow.verdict.outcome.is_failure() => "failed",
-        (Some(flow), _) => phrases::outcome(flow.verdict.outcome),
-    };
     for group in in_order(check.trials.iter().map(|trial| &trial.group)) {
         let trials: Vec<_> = check.trials.iter().filter(|trial| trial.group == *group).collect();
         let cells: BTreeMap<_, _> = trials.iter().map(|&it| ((label(it), it.client.clone()), it)).collect();
@@ -40,7 +31,7 @@ pub fn write(
         let cell = |row: &String, column: &String| match cells.get(&(row.clone(), column.clone())) {
             Some(trial) => {
                 let status = trial_status(trial, report);
-                (status.tone(), symbol(status) + word(trial))
+                (status.tone(), symbol(status) + &cell_text(trial, check, report))
             }
             None => (Tone::Faint, "·".to_owned()),
         };
@@ -68,7 +59,30 @@ pub fn write(
     Ok(())
 }
 
-fn label(trial: &Trial) -> String {
+fn cell_text(trial: &Trial, check: &Check, report: &Report) -> String {
+    let Some(flow) = trial.flow.and_then(|place| report.flows.get(place)) else { return "not tried".to_owned() };
+    let is_bad_status = [flow.verdict.cause, flow.verdict.degraded.as_ref().map(|it| it.cause)].contains(&Some(Cause::HttpStatus));
+    let word = match trial.result {
+        Grade::Passed if check.expect == Expect::Denied && flow.verdict.outcome.is_failure() => "denied".to_owned(),
+        Grade::Failed if check.expect == Expect::Denied => "got through".to_owned(),
+        _ if let Some(status) = trial.status.filter(|_| is_bad_status) => {
+            let pod = trial.backend.as_deref().map(|pod| format!(" from {}", pod.rsplit('/').next().unwrap_or(pod)));
+            format!("HTTP {status}{}", pod.unwrap_or_default())
+        }
+        _ if trial.cause == Some(Cause::Certificate) => "certificate".to_owned(),
+        _ if trial.cause == Some(Cause::Dns) && flow.verdict.outcome == Outcome::Refused => "not resolved".to_owned(),
+        Grade::Passed if flow.verdict.degraded.is_some() => Status::Degraded.name().to_owned(),
+        Grade::Passed => String::new(),
+        Grade::Inconclusive if flow.verdict.outcome == Outcome::Delivered => "not verified".to_owned(),
+        Grade::Failed if !flow.verdict.outcome.is_failure() => "failed".to_owned(),
+        _ => phrases::outcome(flow.verdict.outcome).to_owned(),
+    };
+    let failures = trial.repeats.as_ref().filter(|it| it.failed > 0).map(|it| format!("{} of {}", it.failed, it.count));
+    let parts = [Some(word).filter(|word| !word.is_empty()), failures.or(trial.ms.map(times::duration))];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}
+
+pub(super) fn label(trial: &Trial) -> String {
     format!("{} {}", trial.target, trial.address).trim_start().to_owned()
 }
 
@@ -99,19 +113,19 @@ fn shown(
     (chosen, all.len() - MAX_SHOWN)
 }
 
-struct Column {
+pub(super) struct Column {
     cells: Vec<(Tone, String)>,
     width: usize,
 }
 
 impl Column {
-    fn new(cells: Vec<(Tone, String)>) -> Self {
+    pub fn new(cells: Vec<(Tone, String)>) -> Self {
         Self { width: cells.iter().map(|(_, text)| display_width(text)).max().unwrap_or(0) + 2, cells }
     }
 }
 
 /// The columns that the page has no room for go in a further table.
-fn table(printer: &mut Printer<impl Write>, labels: &Column, mut columns: &[Column]) -> io::Result<()> {
+pub(super) fn table(printer: &mut Printer<impl Write>, labels: &Column, mut columns: &[Column]) -> io::Result<()> {
     while !columns.is_empty() {
         let mut used = labels.width;
         let fits = |column: &&Column| {
@@ -128,6 +142,9 @@ fn table(printer: &mut Printer<impl Write>, labels: &Column, mut columns: &[Colu
             let cells: Vec<_> = [labels].into_iter().chain(now).filter_map(padded).collect();
             let mut spans = vec![(Tone::Plain, "  ")];
             spans.extend(cells.iter().map(|(tone, text)| (*tone, text.as_str())));
+            while spans.len() > 1 && spans.last().is_some_and(|(_, text)| text.trim().is_empty()) {
+                spans.pop();
+            }
             spans.last_mut().into_iter().for_each(|(_, text)| *text = text.trim_end());
             printer.line(&spans)?;
         }

@@ -2,6 +2,7 @@
 
 mod junit;
 mod matrix;
+mod times;
 
 use std::io::{self, Write};
 
@@ -10,10 +11,12 @@ use anyhow::Context;
 use super::groups::FlowGroups;
 use super::heading::{Heading, exceeded_limit, main_cause};
 use super::overview::Overview;
+use super::prometheus::Metrics;
 use super::status::Status;
-use super::{Format, Options, Printer, Tone, Written, json, phrases, text, warn};
+use super::{Format, Options, Printer, Tone, Written, baseline, doctor, json, phrases, text, warn};
 use podpath_analysis::diagnose::Report;
-use podpath_analysis::diagnose::check::{Check, Expect, Grade, Trial};
+use podpath_analysis::diagnose::check::{Check, Defect, Expect, Grade, Trial};
+use podpath_analysis::Command;
 use podpath_analysis::prose::{counted, list};
 
 pub fn write(
@@ -32,6 +35,13 @@ pub fn write(
             let added = report.flows.iter().try_for_each(|flow| flows.add(flow, options.verbose, &mut out));
             added.and_then(|()| flows.end(&report, &overview, Some(check), &mut out))
         }
+        Format::Prometheus => {
+            let mut metrics = Metrics::new(true);
+            report.flows.iter().for_each(|flow| metrics.add_flow(flow));
+            metrics.add_report(&report);
+            metrics.add_check(check);
+            metrics.write(&mut out)
+        }
         Format::Html | Format::Pcapng | Format::Fix => {
             gaps(check).for_each(warn);
             report.warnings.extend(gaps(check));
@@ -47,8 +57,13 @@ pub fn write(
 
 /// What affects the result but shows in no flow.
 fn gaps(check: &Check) -> impl Iterator<Item = String> {
-    let defects = check.defects.iter().map(|defect| format!("{}: {}", defect.target, defect.why));
-    defects.chain(check.not_recorded.iter().map(|it| format!("{} was not recorded: {}", it.node, it.why)))
+    let defects = check.defects.iter().map(|defect| {
+        let command = (!defect.command.is_empty()).then(|| Command::new(&defect.command).to_string());
+        let sentences = [&defect.why].into_iter().chain(&defect.details).chain(&defect.fix).chain(&command);
+        format!("{}: {}", defect.target, sentences.map(String::as_str).collect::<Vec<_>>().join(" "))
+    });
+    let findings = check.findings.iter().map(|it| format!("{}: {}", it.finding.node.as_deref().unwrap_or("doctor"), it.summary()));
+    defects.chain(findings).chain(check.not_recorded.iter().map(|it| format!("{} was not recorded: {}", it.node, it.why)))
 }
 
 fn symbol(status: Status) -> String {
@@ -58,7 +73,8 @@ fn symbol(status: Status) -> String {
 /// A connection that passed may still be degraded.
 fn trial_status(trial: &Trial, report: &Report) -> Status {
     let flow = trial.flow.and_then(|index| report.flows.get(index));
-    let is_degraded = flow.is_some_and(|flow| Status::of(&flow.verdict) == Status::Degraded);
+    let is_degraded = flow.is_some_and(|flow| Status::of(&flow.verdict) == Status::Degraded)
+        || trial.repeats.as_ref().is_some_and(|repeats| repeats.failed > 0);
     if is_degraded && trial.result == Grade::Passed { Status::Degraded } else { trial.result.into() }
 }
 
@@ -68,8 +84,12 @@ fn heading(check: &Check, report: &Report, overview: &Overview) -> Heading {
     let mut deciding = FlowGroups::new(1);
     let trials = check.trials.iter().filter(|trial| trial_status(trial, report) == status);
     trials.filter_map(|trial| report.flows.get(trial.flow?)).for_each(|flow| deciding.add(flow));
-    let defect = || check.defects.first().map(|defect| defect.why.trim_end_matches('.').to_owned());
-    let cause = main_cause(&deciding).or_else(defect).or_else(|| exceeded_limit(overview));
+    let defects = || check.defects.iter().filter(|_| check.expect == Expect::Allowed);
+    // A Service's own fault is why its connections fail.
+    let of_service = defects().find(|defect| defect.kind.is_some()).map(|defect| defect.why.clone());
+    let of_setup = || defects().map(|it| it.why.clone()).chain(check.findings.iter().map(|it| it.summary())).next();
+    let cause = of_service.or_else(|| main_cause(&deciding)).or_else(of_setup).or_else(|| exceeded_limit(overview));
+    let cause = cause.map(|cause| cause.trim_end_matches('.').to_owned());
     Heading::new(status, cause, counts(check, report))
 }
 
@@ -102,7 +122,10 @@ fn counts(check: &Check, report: &Report) -> String {
         parts.push(format!("{degraded} degraded"));
     }
     if !check.defects.is_empty() {
-        parts.push(format!("the cluster's objects show {}", counted(check.defects.len() as u64, "fault")));
+        parts.push(format!("{} in the set-up", counted(check.defects.len() as u64, "fault")));
+    }
+    if !check.findings.is_empty() {
+        parts.push(format!("doctor found {}", counted(check.findings.len() as u64, "fault")));
     }
     if !check.not_recorded.is_empty() {
         let nodes: Vec<_> = check.not_recorded.iter().map(|absence| &absence.node).collect();
@@ -121,11 +144,11 @@ fn as_text(
     let printer = &mut Printer::new(out, options.terminal);
     text::heading(&heading(check, report, overview), printer)?;
     matrix::write(check, report, options.verbose, printer)?;
-    for defect in &check.defects {
-        printer.wrapped(&[(Tone::Bad, &symbol(Status::Failed))], &[(Tone::Strong, &defect.target)])?;
-        printer.field("Why", Tone::Plain, &defect.why)?;
-        printer.blank()?;
-    }
+    times::steps(check, report, options.verbose, printer)?;
+    times::repeats(check, report, options.verbose, printer)?;
+    baseline::write(report.baseline.as_ref(), options.verbose, printer)?;
+    check.defects.iter().try_for_each(|it| defect(it, printer))?;
+    check.findings.iter().try_for_each(|it| doctor::finding(printer, it, None))?;
 
     let denied = check.expect == Expect::Denied;
     let mut groups = FlowGroups::new(report.flows.len());
@@ -152,6 +175,16 @@ fn as_text(
     section(printer, "Not recorded", absences.collect(), options.verbose)?;
     section(printer, "Notes", notes.collect(), options.verbose)?;
     section(printer, "Not tested", check.not_tested.clone(), true)
+}
+
+fn defect(defect: &Defect, printer: &mut Printer<impl Write>) -> io::Result<()> {
+    printer.wrapped(&[(Tone::Bad, &symbol(Status::Failed))], &[(Tone::Strong, &defect.target)])?;
+    printer.fields("Why", [&defect.why].into_iter().chain(&defect.details))?;
+    printer.fields("Fix", &defect.fix)?;
+    if !defect.command.is_empty() {
+        printer.command("", &Command::new(&defect.command))?;
+    }
+    printer.blank()
 }
 
 fn section(

@@ -134,8 +134,9 @@ pub fn write(
                         (flows(groups, overview, &sections))
                         (paths::section(&report.paths))
                     }
-                    @if !report.notes.is_empty() {
-                        section #notes { h2 { "Notes" } ul { @for note in &report.notes { li { (note) } } } }
+                    @let notes: Vec<_> = super::baseline::notes(report.baseline.as_ref()).chain(report.notes.iter().cloned()).collect();
+                    @if !notes.is_empty() {
+                        section #notes { h2 { "Notes" } ul { @for note in &notes { li { (note) } } } }
                     }
                     (nodes(report))
                 }

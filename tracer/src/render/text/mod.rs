@@ -45,6 +45,7 @@ pub fn write(
     flows(groups, overview, options, printer)?;
     overview::paths(&report.paths, options.verbose, printer)?;
     overview::limits(&overview.limits, printer)?;
+    super::baseline::write(report.baseline.as_ref(), options.verbose, printer)?;
     Text { groups, overview, options, printer }.totals(report)
 }
 

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use jiff::Timestamp;
 
-use super::{Attempt, ConnectOutcome, TargetObject};
+use super::{Attempt, Client, ConnectOutcome, Role, TargetObject};
 use crate::diagnose::{Cause, Evidence, FlowReport, Outcome, Party, Verdict};
 use crate::path::Direction;
 use podpath_recording::{Proto, Tuple};
@@ -39,8 +39,17 @@ pub fn claim(attempts: &[Attempt], flows: Vec<FlowReport>) -> (Vec<Option<FlowRe
         let place = place.or_else(|| flows.iter().position(|flow| here(flow) && translated(flow)))?;
         Some(flows.swap_remove(place))
     };
-    let own = attempts.iter().map(&mut claim).collect();
+    let mut own: Vec<_> = attempts.iter().map(&mut claim).collect();
     others.extend(by_source.into_values().flatten());
+    // A NAT in front of the cluster changes the source address, and mostly keeps the port.
+    for (attempt, own) in attempts.iter().zip(&mut own).filter(|(it, own)| it.client.is_outside && own.is_none()) {
+        let (source, destination) = (attempt.seen.source, attempt.destination.address);
+        let is_it = |flow: &FlowReport| {
+            let is_called = flow.dport == Some(destination.port()) || attempt.destination.role == Role::LoadBalancer;
+            is_called && flow.client.pod.is_none() && source.is_some_and(|it| flow.sport == Some(it.port()))
+        };
+        *own = others.iter().position(is_it).map(|place| others.swap_remove(place));
+    }
     (own, others)
 }
 
@@ -67,9 +76,13 @@ pub fn flow(attempt: &Attempt, recorded: Option<FlowReport>, time: Timestamp) ->
         Outcome::Unknown
             if matches!(
                 ending,
-                ConnectOutcome::Answered | ConnectOutcome::Silent | ConnectOutcome::ServerFailure(_)
+                ConnectOutcome::Answered | ConnectOutcome::Silent | ConnectOutcome::ServerFailure(_) | ConnectOutcome::NoSuchName
             ) =>
         {
+            flow.verdict = by_client(attempt, flow.server.node.clone());
+        }
+        // The server may reset a connection that it has answered, as one does that wants a client certificate.
+        _ if *ending == ConnectOutcome::Answered && flow.verdict.cause == Some(Cause::Application) => {
             flow.verdict = by_client(attempt, flow.server.node.clone());
         }
         Outcome::Unknown if ending.is_failure() => {
@@ -80,15 +93,25 @@ pub fn flow(attempt: &Attempt, recorded: Option<FlowReport>, time: Timestamp) ->
     Some(flow)
 }
 
+fn node_of(client: &Client) -> Option<String> {
+    (!client.is_outside).then(|| client.node.clone())
+}
+
+/// For a connection that only had to reach its host.
+pub fn reached(attempt: &Attempt, node: Option<String>) -> Verdict {
+    let summary = format!("From {} to {}, the packet arrived", attempt.client.name(), attempt.destination);
+    Verdict { node, ..Verdict::new(Outcome::Delivered, Evidence::Observed, summary) }
+}
+
 /// The verdict that the client's result alone supports.
 fn by_client(attempt: &Attempt, server_node: Option<String>) -> Verdict {
     let ending = &attempt.seen.ending;
     let (client_node, server_node) =
-        (Some(attempt.client.node.clone()), server_node.or(attempt.destination.node.clone()));
+        (node_of(&attempt.client), server_node.or(attempt.destination.node.clone()));
     let (outcome, cause, node) = match ending {
         ConnectOutcome::Answered => (Outcome::Delivered, None, server_node),
         ConnectOutcome::Silent => (Outcome::Unanswered, Some(Cause::Application), server_node),
-        ConnectOutcome::ServerFailure(_) => (Outcome::Refused, Some(Cause::Application), server_node),
+        ConnectOutcome::ServerFailure(_) | ConnectOutcome::NoSuchName => (Outcome::Refused, Some(Cause::Application), server_node),
         ConnectOutcome::NoRoute(_) => (Outcome::Refused, Some(Cause::NoRoute), client_node),
         ConnectOutcome::Refused(_) => (Outcome::Refused, None, None),
         _ => (Outcome::Unknown, None, client_node),
@@ -136,9 +159,9 @@ fn unrecorded(attempt: &Attempt, time: Timestamp) -> FlowReport {
         client: Party {
             address: src,
             port: sport,
-            node: Some(client.node.clone()),
+            node: node_of(client),
             pod: client.pod.clone(),
-            host_network: client.addresses.is_empty(),
+            host_network: client.addresses.is_empty() && !client.is_outside,
         },
         server: Party { address: dst, port: dport, node: destination.node.clone(), pod, host_network },
         service,

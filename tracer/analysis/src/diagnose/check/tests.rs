@@ -1,20 +1,19 @@
 use super::*;
+use crate::diagnose::FlowReport;
 use podpath_recording::{Proto, Tuple};
 
 const SERVER: &str = "10.0.1.9:443";
+
+fn grade(log: Log, report: &mut Report) -> Check {
+    super::grade(log, report, &Objects::default(), &[], Limits::default())
+}
 
 fn attempt(sport: u16, ending: ConnectOutcome) -> Attempt {
     let address = SERVER.parse().unwrap();
     Attempt {
         group: "web".into(),
         client: Client::host("a"),
-        destination: Destination {
-            name: "pod/n/web".into(),
-            address,
-            app_protocol: AppProtocol::Tls,
-            node: Some("b".into()),
-            question: None,
-        },
+        destination: Destination::new("pod/n/web".into(), address, AppProtocol::Tls, Some("b")),
         seen: ClientResult { source: Some(([10, 0, 0, 1], sport).into()), ..ClientResult::only(ending) },
     }
 }

@@ -5,6 +5,7 @@ mod snapshot_requests;
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -15,6 +16,7 @@ use super::paths::PathTable;
 use super::transit::Transits;
 use super::trial::Trials;
 use super::{Cause, FlowReport, Outcome, Report, describe};
+use crate::path::DNS_PORT;
 use crate::kubernetes::Objects;
 use crate::path::{Clocks, Direction, Flow, Leg, LegId, NodeId, RecordedNode, Tracker};
 use podpath_recording::{Event, Header, NetnsId, Proto, Record, Time, Tuple};
@@ -31,7 +33,6 @@ const SILENT_SERVER: Duration = Duration::from_secs(5);
 const DATAGRAM_TIMEOUT: Duration = Duration::from_secs(31);
 /// TCP retransmits at least every two minutes.
 const RETRY_TIMEOUT: Duration = Duration::from_secs(130);
-const DNS_PORT: u16 = 53;
 const MAX_BYTES: usize = 9 << 20;
 /// Idle flows beyond so many are retired, not sealed, when their snapshots are given up.
 const MAX_SEALED: usize = 1024;
@@ -79,7 +80,7 @@ pub struct Live {
     rulesets: Rulesets,
     trials: Trials,
     clocks: Clocks,
-    objects: Objects,
+    objects: Arc<Objects>,
     keep_events: bool,
     /// When the last sweep was, and how many legs it left.
     swept: (Time, usize),
@@ -90,7 +91,7 @@ pub struct Live {
 }
 
 impl Live {
-    pub fn new(header: &Header, keep_events: bool) -> Self {
+    pub fn new(header: &Header, objects: Arc<Objects>, keep_events: bool) -> Self {
         Self {
             node: [RecordedNode::new(header.clone())],
             tracker: Tracker::default(),
@@ -98,7 +99,7 @@ impl Live {
             rulesets: Rulesets::default(),
             trials: Trials::default(),
             clocks: Clocks::default(),
-            objects: Objects::default(),
+            objects,
             keep_events,
             swept: (Time(0), 0),
             forgot: (Time(0), 0),

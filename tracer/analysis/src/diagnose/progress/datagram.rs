@@ -6,11 +6,11 @@ use foldhash::{HashMap, HashSet};
 
 use super::fragments::{self, Incomplete};
 use super::{ANSWER_TIMEOUT, Delivery, Doubt, Failure, Observed, Progress, Silence};
+use crate::path::DNS_PORT;
 use crate::diagnose::transit::{Transit, TransitFate};
 use crate::path::Direction::{Reply, Request};
 use crate::path::{Direction, DropClass, Fate, Fingerprint, Flow, Step, Trail};
 
-const DNS_PORT: u16 = 53;
 /// How many of a stream's doubtful datagrams are looked into.
 const MAX_SUSPECTS: usize = 8;
 /// A client that asks again and is answered has recovered. With this many failures it has had an outage.

@@ -15,6 +15,11 @@ use crate::cause::Cause;
 use crate::prose::sentence;
 use podpath_netfilter::RuleRef;
 
+/// Felix's environment overrides its FelixConfiguration, and both Canal's chart and the operator set this there.
+pub(super) const ENDPOINT_TO_HOST_ADVICE: &str = "Set FELIX_DEFAULTENDPOINTTOHOSTACTION to ACCEPT in calico-node's \
+    environment, through the chart or operator that manages it. Only where that variable is not set does \
+    defaultEndpointToHostAction in the FelixConfiguration count.";
+
 fn felix_advice(context: &DropContext<'_>) -> String {
     sentence(&Enforcer::felix(context.ruleset, context.host).resync_advice(context.node_name()))
 }
@@ -48,7 +53,7 @@ pub fn safeguard(context: &DropContext<'_>, rule: &RuleRef) -> Option<Finding> {
             .fix_advice("Use another port, or set allowVXLANPacketsFromWorkloads or allowIPIPPacketsFromWorkloads in the FelixConfiguration.")
     } else if has_comment(rule, "DefaultEndpointToHostAction") {
         firewall("Calico, which lets no pod reach its own node".to_owned())
-            .fix_advice("Set defaultEndpointToHostAction to Accept in the FelixConfiguration.")
+            .fix_advice(ENDPOINT_TO_HOST_ADVICE)
     } else if has_comment(rule, "admin disabled") {
         firewall("Calico, which has marked the pod's endpoint as disabled".to_owned())
             .fix_advice(felix_advice(context))

@@ -9,8 +9,15 @@ use crate::policy::reach::{Endpoint, Stage, Subject};
 use crate::prose::list;
 
 /// What `profile: cis` writes, in kube-system, kube-public and default.
-const CIS_POLICIES: [&str; 3] =
-    ["default-network-policy", "default-network-dns-policy", "default-network-metrics-server-policy"];
+const CIS_POLICIES: [&str; 7] = [
+    "default-network-policy",
+    "default-network-dns-policy",
+    "default-network-ingress-policy",
+    "default-network-ingress-webhook-policy",
+    "default-network-traefik-policy",
+    "default-network-snapshot-validation-webhook-policy",
+    "default-network-metrics-server-policy",
+];
 const CIS_NAMESPACES: [&str; 3] = ["kube-system", "kube-public", "default"];
 
 impl Denial<'_, '_> {

@@ -8,6 +8,7 @@ use podpath_recording::{Proto, Tuple};
 use super::manifest::{Manifest, Scope};
 use super::opening::{Form, Opening, Place, Probe, Purpose, Remote, Traffic};
 use super::{PolicyFix, forms};
+use crate::path::DNS_PORT;
 use crate::kubernetes::policy::Action;
 use crate::kubernetes::{Objects, Pod, Selector, Service, ServicePort};
 use crate::policy::reach::{
@@ -17,7 +18,6 @@ use crate::policy::{Addresses, Side};
 
 /// The backends of a Service that are looked at. They are replicas, so more would add nothing.
 const MAX_BACKENDS: usize = 32;
-const DNS_PORT: u16 = 53;
 
 pub struct Planner<'e, 'a> {
     evaluator: &'e Evaluator<'a>,
@@ -125,7 +125,7 @@ impl<'e, 'a> Planner<'e, 'a> {
     fn open_dns(&mut self) {
         let Some((client, source)) = self.confined else { return };
         let objects = self.evaluator.objects();
-        let Some(service) = objects.services().find(|service| service.is_dns) else { return };
+        let Some(service) = objects.dns_service() else { return };
         let Some(address) = service.addresses().find(|address| address.is_ipv6() == source.is_ipv6()) else {
             return;
         };
@@ -278,9 +278,7 @@ fn to_backends(objects: &Objects, service: &Service, packet: Packet) -> Vec<Ques
 fn advice(check: &Check<'_>) -> String {
     let (traffic, at) = (Traffic::of(check), check.at);
     match check.decision {
-        Decision::EndpointToHost(name) => {
-            format!("Set defaultEndpointToHostAction to Accept in the FelixConfiguration {name}.")
-        }
+        Decision::EndpointToHost(_) => crate::policy::calico::ENDPOINT_TO_HOST_ADVICE.to_owned(),
         Decision::Rule { policy, number, .. } => format!(
             "No separate policy can override this Deny without changing other flows. If the flow should pass, \
              allow {traffic} before {} rule {number} of the {}.",

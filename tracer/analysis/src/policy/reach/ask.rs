@@ -12,7 +12,7 @@ use super::groups::{Group, Grouper};
 use super::parties::{Member, api_server_is_tunnelled, api_servers, tunnel_end};
 use super::servers::{Called, Listener, listeners};
 use super::{Evaluator, Packet, Question, Reply};
-use crate::kubernetes::{Objects, Pod, Reference};
+use crate::kubernetes::{Objects, Pod, PortRef, Reference};
 
 /// Up to this many pairs of a client and a server, each is evaluated. Beyond it, equal ones answer for each other.
 const MAX_PAIRS: usize = 2000;
@@ -29,12 +29,6 @@ pub struct Target {
     pub(super) written: String,
     pub(super) reference: Reference,
     pub(super) port: Option<PortRef>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum PortRef {
-    Number(u16),
-    Name(String),
 }
 
 impl FromStr for Client {
@@ -57,11 +51,7 @@ impl FromStr for Target {
         let split = text.rsplit_once(':').filter(|_| text.parse::<IpAddr>().is_err());
         let (written, port) = split.map_or((text, None), |(name, port)| (name, Some(port)));
         let written = written.strip_prefix('[').and_then(|it| it.strip_suffix(']')).unwrap_or(written);
-        let port = port.map(|port| match port.parse() {
-            Ok(number) if number != 0 => Ok(PortRef::Number(number)),
-            _ if port.contains(|c: char| c.is_ascii_alphabetic()) => Ok(PortRef::Name(port.to_owned())),
-            _ => Err("a port is a number from 1 to 65535, or its name"),
-        });
+        let port = port.map(str::parse);
         Ok(Self { written: written.to_owned(), reference: written.parse()?, port: port.transpose()? })
     }
 }

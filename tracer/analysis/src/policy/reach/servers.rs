@@ -6,9 +6,9 @@ use std::net::IpAddr;
 use anyhow::anyhow;
 use podpath_recording::Proto;
 
-use super::ask::{PortRef, Target, Unresolved, members};
+use super::ask::{Target, Unresolved, members};
 use super::parties::Member;
-use crate::kubernetes::{Name, Objects, Reference, Service, ServicePort};
+use crate::kubernetes::{Name, Objects, PortRef, Reference, Service, ServicePort};
 
 /// One port of a target.
 pub(super) struct Listener<'a> {
@@ -133,16 +133,12 @@ fn of_service<'a>(
         )));
     }
     let service = objects.service(name).ok_or_else(|| anyhow!(reference.not_found(objects)))?;
-    if service.is_external_name {
+    if service.external_name.is_some() {
         return Err(Unresolved::Unknown(format!("{reference} is an ExternalName; ask about its address")));
     }
     let is_asked = |port: &&ServicePort| {
         proto.is_none_or(|proto| proto == port.protocol.0)
-            && match &target.port {
-                None => true,
-                Some(PortRef::Number(number)) => port.port == *number,
-                Some(PortRef::Name(name)) => port.name == *name,
-            }
+            && target.port.as_ref().is_none_or(|asked| asked.is(port.port, &port.name))
     };
     let asked = service.ports.iter().filter(is_asked);
     let listeners: Vec<_> = asked.map(|port| Listener::of_service(service, port, objects)).collect();

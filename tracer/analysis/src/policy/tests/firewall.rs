@@ -68,5 +68,5 @@ fn kube_proxys_reject_names_the_service_and_why_it_has_no_endpoints() {
     let finding = explain(&rules, &cluster(service), forwarded(tcp(CLIENT, "10.43.0.9", 5432)));
     assert_eq!(finding.cause, Cause::NoEndpoints);
     assert_says(&finding, "shop/db has no endpoints");
-    assert_says(&finding, "app=db matches no running pod");
+    assert_says(&finding, "The selector app=db of svc/");
 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::{Suspects, edits};
+use crate::path::DNS_PORT;
 use crate::diagnose::case::Case;
 use crate::diagnose::steering::edge::{Edge, Source};
 use crate::diagnose::steering::owner::{self, RuleOwner};
@@ -14,7 +15,6 @@ use crate::{Finding, Fix};
 use podpath_netfilter::{Backend, Family, HookPoint, RuleRef, Ruleset, SteeringRule};
 use podpath_recording::{Proto, RouteKind};
 
-const DNS_PORT: u16 = 53;
 /// An answer from outside has come by then, if one comes.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 /// The chains in which each program masquerades, whether or not it has been told to.

@@ -34,7 +34,7 @@ pub fn open(
 }
 
 pub fn not_tried(error: io::Error) -> ConnectOutcome {
-    ConnectOutcome::NotTried(format!("cannot use a socket on the node ({})", describe(&error)))
+    ConnectOutcome::NotTried(format!("cannot use a socket there ({})", describe(&error)))
 }
 
 pub fn refused(error: io::Error) -> ConnectOutcome {

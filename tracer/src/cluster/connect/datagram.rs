@@ -1,4 +1,4 @@
-//! UDP and ICMP: a DNS query, a datagram to a port of unknown protocol, and a ping.
+//! UDP and ICMP: a datagram to a port of unknown protocol, and a ping.
 
 use std::io::Read;
 use std::sync::atomic::{AtomicU16, Ordering};
@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use socket2::{Protocol, Socket, Type};
 
 use super::socket::{self, OrOutcome, is_timeout, not_tried, refused};
-use super::{ANSWER_TIMEOUT, messages};
+use super::milliseconds;
 use podpath_analysis::diagnose::check::{ClientResult, ConnectOutcome, Destination};
 
 const TRIES: u32 = 3;
@@ -16,13 +16,12 @@ const MAX_MTU: usize = 9216;
 /// How long to wait for an answer or an ICMP error from a port that need not answer.
 const UDP_WAIT: Duration = Duration::from_millis(400);
 
-/// The query is small, because servers may ignore a padded one. DNS over TCP tries the full size.
-pub fn dns(destination: &Destination, seen: &mut ClientResult) -> OrOutcome<ConnectOutcome> {
-    let socket = socket::open(destination.address, Type::DGRAM, None, seen)?;
-    let query = messages::dns_query(destination, 0);
-    let answer =
-        exchange_with_retries(&socket, |_| Ok(query.clone()), |answer| answer.get(..2) == query.get(..2))?;
-    Ok(answer.map_or(ConnectOutcome::TimedOut, |answer| messages::evaluate_dns(destination, &answer, seen)))
+/// For whoever reads it in a capture or a log.
+fn marker_payload(size: usize) -> Vec<u8> {
+    let mut text = b"podpath check".to_vec();
+    text.resize(size.saturating_sub(1).max(text.len()), b' ');
+    text.push(b'\n');
+    text
 }
 
 pub fn udp(
@@ -34,13 +33,15 @@ pub fn udp(
     let full = socket::max_payload(&socket, destination.address, mtu_at_most.unwrap_or(MAX_MTU))?;
     let mut answered = false;
     for size in [0, full] {
-        answered = exchange(&socket, &messages::marker_payload(size), UDP_WAIT, |_| true)?.is_some();
+        let began = Instant::now();
+        answered = exchange(&socket, &marker_payload(size), UDP_WAIT, |_| true)?.is_some();
+        seen.steps.answer_ms = answered.then(|| milliseconds(began.elapsed()));
     }
     seen.full_request = answered;
     Ok(if answered { ConnectOutcome::Answered } else { ConnectOutcome::Sent })
 }
 
-pub fn echo(destination: &Destination, seen: &mut ClientResult) -> OrOutcome<ConnectOutcome> {
+pub fn echo(destination: &Destination, timeout: Duration, seen: &mut ClientResult) -> OrOutcome<ConnectOutcome> {
     static PINGS: AtomicU16 = AtomicU16::new(0);
     let id =
         (std::process::id() as u16).wrapping_mul(1024).wrapping_add(PINGS.fetch_add(1, Ordering::Relaxed));
@@ -55,7 +56,7 @@ pub fn echo(destination: &Destination, seen: &mut ClientResult) -> OrOutcome<Con
     {
         let ping = |attempt: u32| {
             let body =
-                messages::marker_payload(socket::max_payload(&socket, destination.address, mtu_at_most)?);
+                marker_payload(socket::max_payload(&socket, destination.address, mtu_at_most)?);
             let mut packet = [&[request, 0, 0, 0, high, low, round, attempt as u8], &body[..]].concat();
             // The kernel computes the ICMPv6 checksum itself.
             let sum = if v4 { pnet::util::checksum(&packet, 1) } else { 0 };
@@ -67,19 +68,22 @@ pub fn echo(destination: &Destination, seen: &mut ClientResult) -> OrOutcome<Con
             let icmp = packet.get(header..).unwrap_or_default();
             icmp.first() == Some(&reply) && icmp.get(4..7) == Some(&[high, low, round])
         };
-        exchange_with_retries(&socket, ping, is_reply)?.ok_or(unanswered)?;
+        let began = Instant::now();
+        exchange_with_retries(&socket, timeout, ping, is_reply)?.ok_or(unanswered)?;
+        seen.steps.answer_ms = Some(milliseconds(began.elapsed()));
     }
     (seen.full_request, seen.full_reply) = (true, true);
     Ok(ConnectOutcome::Answered)
 }
 
-fn exchange_with_retries(
+pub fn exchange_with_retries(
     socket: &Socket,
+    timeout: Duration,
     question: impl Fn(u32) -> OrOutcome<Vec<u8>>,
     is_answer: impl Fn(&[u8]) -> bool,
 ) -> OrOutcome<Option<Vec<u8>>> {
     for attempt in 0..TRIES {
-        if let Some(answer) = exchange(socket, &question(attempt)?, ANSWER_TIMEOUT / TRIES, &is_answer)? {
+        if let Some(answer) = exchange(socket, &question(attempt)?, timeout / TRIES, &is_answer)? {
             return Ok(Some(answer));
         }
     }
