@@ -57,7 +57,10 @@ pub fn host_program(name: &str, node: &str, labels: &Value, command: &str, ports
     let (volumes, mounts): (Vec<_>, Vec<_>) = folders
         .map(|(place, path)| {
             let name = format!("host-{place}");
-            (json!({"name": name, "hostPath": {"path": path}}), json!({"name": name, "mountPath": path, "readOnly": true}))
+            (
+                json!({"name": name, "hostPath": {"path": path}}),
+                json!({"name": name, "mountPath": path, "readOnly": true}),
+            )
         })
         .unzip();
     pod["spec"]["volumes"] = volumes.into();

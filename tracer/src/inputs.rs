@@ -94,8 +94,12 @@ impl SavedRun {
     pub fn read(folder: Option<&Path>, limits: Limits) -> anyhow::Result<Option<Self>> {
         let Some(folder) = folder else { return Ok(None) };
         let read = || {
-            let (inputs, log) = (Inputs::find(&[folder.to_owned()], &[])?, crate::cluster::folder::log(folder)?);
-            ensure!(log.is_some() || !inputs.recordings.is_empty(), "it holds no recording; `check -w FOLDER` saves a run");
+            let (inputs, log) =
+                (Inputs::find(&[folder.to_owned()], &[])?, crate::cluster::folder::log(folder)?);
+            ensure!(
+                log.is_some() || !inputs.recordings.is_empty(),
+                "it holds no recording; `check -w FOLDER` saves a run"
+            );
             let run = inputs.analyse()?;
             Ok(if let Some(log) = log { run.graded(log, limits) } else { run })
         };

@@ -35,7 +35,10 @@ pub fn run(Args { words }: Args) -> Result<ExitCode> {
         return vm::boot(&guest, &podpath).map(ExitCode::from);
     }
     if words == ["check"] {
-        return crate::cluster::beside(&podpath, &[bench.into(), "check".into()]);
+        return crate::cluster::beside(
+            &podpath,
+            &["env".into(), "PODPATH_BIN=podpath".into(), bench.into(), "check".into()],
+        );
     }
     let path = format!("PATH={}", env::join_paths(search_path())?.display());
     let mut command = as_root("env")?;

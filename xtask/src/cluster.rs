@@ -14,13 +14,15 @@ use crate::dist;
 use crate::install::{self, Package};
 use crate::process::{Run, as_root, exit_code, search_path};
 
-const KUBERNETES: &[&str] = &["kubernetes-server=1.34", "kubernetes-client=1.34", "etcd", "coredns", "traefik"];
+const KUBERNETES: &[&str] =
+    &["kubernetes-server=1.34", "kubernetes-client=1.34", "etcd", "coredns", "traefik"];
 /// The nodes' root file system. Installed on the machine itself, containerd and sshd would start there.
 const NODE_PACKAGES: &str = "busybox-static containerd coreutils dash iproute2 ipset iptables libpam-modules \
                              mount nftables openssh-server runc sudo util-linux conntrack \
                              containernetworking-plugins";
 const TOOLS: &[Package] = &[
     Package::named("openssl"),
+    Package::named("curl"),
     Package::new("/usr/bin/jsonschema", "python3-jsonschema", "python3-jsonschema"),
     Package::new("strip", "binutils", "binutils"),
     Package::new("ssh", "openssh-client", "openssh-clients"),

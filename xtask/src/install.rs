@@ -116,7 +116,8 @@ pub fn promtool() -> Result<PathBuf> {
     if let Some(folder) = which("promtool").as_deref().and_then(Path::parent) {
         return Ok(folder.to_owned());
     }
-    let unpack = |folder: &Path| Release::open("bookworm", Architecture::HOST)?.unpack(&["prometheus"], folder);
+    let unpack =
+        |folder: &Path| Release::open("bookworm", Architecture::HOST)?.unpack(&["prometheus"], folder);
     Ok(cached("promtool", "prometheus", unpack)?.join("usr/bin"))
 }
 

@@ -2,10 +2,15 @@
 //! time. Each leaves the cluster as it found it, with the metrics API failing.
 
 mod by_hand;
+mod certificates;
 mod leftovers;
 mod load;
+mod monitoring;
+mod names;
 mod outages;
+mod outside;
 mod refusals;
+mod services;
 mod shell;
 mod targets;
 mod transports;

@@ -53,7 +53,9 @@ webhooks:
   timeoutSeconds: 1",
     );
     until("! kubectl -n kube-system run trial --image none --dry-run=server");
-    check("dns").exits(2).says(&["cannot reach the admission webhook gate.shop.test", "--ssh"]);
+    check("dns")
+        .exits(2)
+        .says(&["cannot reach the admission webhook gate.shop.test", "--ssh server-1 --ssh agent-2"]);
     let faults = check("webhook/gate.shop.test --ssh server-1 --ssh agent-2 -o json").exits(1).faults();
     assert_eq!(
         faults,

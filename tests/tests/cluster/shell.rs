@@ -1,6 +1,7 @@
 //! Commands as a user beside the cluster types them.
 
 use std::process::{Child, Command, Output, Stdio};
+use std::sync::Once;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -92,6 +93,19 @@ pub fn check(arguments: &str) -> Ran {
     ran
 }
 
+/// The same with `--image`, which saves sending an unoptimised podpath to each node.
+#[track_caller]
+pub fn quick_check(arguments: &str) -> Ran {
+    static IMPORTED: Once = Once::new();
+    IMPORTED.call_once(|| import_image(&NODES));
+    check(&format!("{arguments} --image {IMAGE}"))
+}
+
+/// A real client's request from the pod shop/web-1, or another with busybox.
+pub fn wget(pod: &str, url: &str) -> String {
+    format!("kubectl -n shop exec {pod} -- timeout 1 wget -qO /dev/null {url}")
+}
+
 pub fn leftovers() -> String {
     let kinds = "pods,configmaps,serviceaccounts,roles,rolebindings";
     sh(&format!("kubectl -n kube-system get {kinds} -l podpath/run -o name")).exits(0).out
@@ -137,6 +151,28 @@ pub fn rule(place: &str, rule: &str) -> Change {
 pub fn applied(manifest: &str) -> Change {
     let kubectl = |verb| format!("kubectl {verb} -f - <<'END'\n{manifest}\nEND");
     change(&kubectl("create --validate=false"), &kubectl("delete --force --grace-period=0"))
+}
+
+/// Returns once the pods among the objects are ready.
+pub fn running(objects: impl IntoIterator<Item = Value>) -> Change {
+    let objects: Vec<_> = objects.into_iter().collect();
+    let created = applied(&podpath_tests::objects::list(objects.clone()).to_string());
+    for pod in objects.iter().filter(|object| object["kind"] == "Pod").map(|pod| &pod["metadata"]) {
+        until(&format!(
+            "kubectl -n {} wait --timeout=5s --for=condition=Ready pod/{}",
+            pod["namespace"], pod["name"]
+        ));
+    }
+    created
+}
+
+/// A policy for the pods in shop that have this `app`. `rules` is `ingress` or `egress` with its value, in YAML.
+pub fn policy(app: &str, rules: &str) -> Change {
+    let side = if rules.starts_with("egress") { "Egress" } else { "Ingress" };
+    applied(&format!(
+        "apiVersion: networking.k8s.io/v1\nkind: NetworkPolicy\nmetadata: {{namespace: shop, name: only-{app}}}\n\
+         spec: {{podSelector: {{matchLabels: {{app: {app}}}}}, policyTypes: [{side}], {rules}}}"
+    ))
 }
 
 impl Drop for Change {

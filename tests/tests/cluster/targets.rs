@@ -36,7 +36,15 @@ fn metrics_is_explained_fixed_and_then_the_whole_cluster_passes() {
     until(AVAILABLE);
     sh(&format!("kubectl {ask}")).exits(0).says(&["all 5 connections worked"]);
     let gate = check("cluster -o junit").exits(0);
-    let gate = gate.says(&["Tunnel between nodes", "API server → kubelets", "DNS", "v1beta1.metrics.k8s.io"]);
+    let gate = gate.says(&[
+        "Tunnel between nodes",
+        "API server → kubelets",
+        "DNS",
+        "v1beta1.metrics.k8s.io",
+        "Pod → pod",
+        "Pod → Service",
+        "doctor found no fault on 3 nodes",
+    ]);
     assert!(!gate.out.contains("<failure") && !gate.out.contains("<error"), "{}", gate.out);
 }
 

@@ -104,3 +104,31 @@ fn a_file_that_also_holds_a_key_is_not_read() -> Result<()> {
     Checkup::amid(&doctor, &lab, "a")?.finding("names", &["other"]);
     Ok(())
 }
+
+#[test]
+fn a_node_name_from_a_drop_in_is_only_a_remark_where_the_certificate_agrees() -> Result<()> {
+    let Some(pem) = certificate("system:node:worker-1", "")? else { return Ok(()) };
+    let debug_pod = Surroundings::container()
+        .hostname("ip-10-0-0-7")
+        .file("/host/etc/rancher/rke2/config.yaml", "node-name: template\n")
+        .file(
+            "/host/etc/rancher/rke2/config.yaml.d/50-rancher.yaml",
+            r#"{"node-name": "worker-1", "cni": ["calico"]}"#,
+        )
+        .file(&format!("/host{AGENT}/client-kubelet.crt"), &pem);
+    let checkup = Checkup::amid(&debug_pod, &node()?, "a")?;
+    assert_eq!((checkup.status("names"), &checkup.json["node"]), ("passed", &"worker-1".into()));
+    Ok(())
+}
+
+#[test]
+fn a_serving_certificate_must_have_the_nodes_address() -> Result<()> {
+    let lab = node()?;
+    let own = lab.cluster.ip("a", podpath_lab::Family::V4)?;
+    for (address, status) in [(own.to_string(), "passed"), ("192.0.2.1".to_owned(), "failed")] {
+        let Some(pem) = certificate("a", &format!("DNS:a,IP:127.0.0.1,IP:{address}"))? else { return Ok(()) };
+        let doctor = equipped().hostname("a").file(&format!("{AGENT}/serving-kubelet.crt"), &pem);
+        assert_eq!(Checkup::amid(&doctor, &lab, "a")?.status("certificates"), status);
+    }
+    Ok(())
+}

@@ -44,7 +44,8 @@ impl Certificate {
                 GeneralName::DnsName(name) => names.push(name.to_string()),
                 GeneralName::IpAddress(octets) => {
                     let v4 = <[u8; 4]>::try_from(octets.as_bytes()).map(IpAddr::from);
-                    addresses.extend(v4.or_else(|_| <[u8; 16]>::try_from(octets.as_bytes()).map(IpAddr::from)));
+                    addresses
+                        .extend(v4.or_else(|_| <[u8; 16]>::try_from(octets.as_bytes()).map(IpAddr::from)));
                 }
                 _ => {}
             }
@@ -52,7 +53,12 @@ impl Certificate {
         Self {
             subject: contents.subject().to_string(),
             issuer: contents.issuer().to_string(),
-            common_name: contents.subject().common_name().ok().flatten().map(|name| name.value().into_owned()),
+            common_name: contents
+                .subject()
+                .common_name()
+                .ok()
+                .flatten()
+                .map(|name| name.value().into_owned()),
             names,
             addresses,
             not_before: time(contents.validity().not_before),
@@ -71,7 +77,9 @@ impl Certificate {
         }
         let host = host.trim_end_matches('.');
         let wildcard = host.split_once('.').map(|(_, domain)| format!("*.{domain}"));
-        self.names.iter().any(|own| [host].into_iter().chain(wildcard.as_deref()).any(|it| own.eq_ignore_ascii_case(it)))
+        self.names
+            .iter()
+            .any(|own| [host].into_iter().chain(wildcard.as_deref()).any(|it| own.eq_ignore_ascii_case(it)))
     }
 
     /// Its names, and then its addresses.

@@ -111,9 +111,11 @@ impl Snapshot {
 
     /// Those that another host could use, IPv4 first.
     pub fn addresses_on(&self, is_wanted: impl Fn(&Link) -> bool) -> Vec<IpAddr> {
-        let devices: Vec<_> = self.links.iter().filter(|it| !it.loopback && is_wanted(it)).map(|it| it.index).collect();
+        let devices: Vec<_> =
+            self.links.iter().filter(|it| !it.loopback && is_wanted(it)).map(|it| it.index).collect();
         let held = self.addresses.iter().filter(|address| devices.contains(&address.device));
-        let mut addresses: Vec<_> = held.map(|it| it.net.addr()).filter(|&it| !crate::is_link_local(it)).collect();
+        let mut addresses: Vec<_> =
+            held.map(|it| it.net.addr()).filter(|&it| !crate::is_link_local(it)).collect();
         addresses.sort_by_key(IpAddr::is_ipv6);
         addresses
     }

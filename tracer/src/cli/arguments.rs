@@ -17,8 +17,9 @@ fn split_format() -> (Vec<String>, Option<String>) {
     let (mut kept, mut format) = (Vec::new(), None);
     while let Some(word) = words.next() {
         // Only the short options without a value can come before -o in one word.
-        let short =
-            word.strip_prefix('-').and_then(|letters| letters.trim_start_matches(['v', 'q', 'k']).strip_prefix('o'));
+        let short = word
+            .strip_prefix('-')
+            .and_then(|letters| letters.trim_start_matches(['v', 'q', 'k']).strip_prefix('o'));
         match short.or(word.strip_prefix("--output")) {
             Some("") => format = words.next(),
             Some(value) => format = Some(value.trim_start_matches('=').to_owned()),

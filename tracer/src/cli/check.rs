@@ -61,7 +61,13 @@ pub fn run(mut args: Args) -> Result<Exit> {
     let folder = Folder::new(args.write.as_deref())?;
     let log = cluster::check(&args.request, &args.access, &folder)?;
     args.render.fix_command = Some(fix_command(&args));
-    print_result(log, Inputs::find(std::slice::from_ref(&folder.path), &[])?, baseline.as_ref(), args.output, args.render)
+    print_result(
+        log,
+        Inputs::find(std::slice::from_ref(&folder.path), &[])?,
+        baseline.as_ref(),
+        args.output,
+        args.render,
+    )
 }
 
 /// Prints a check's result from the files that it wrote.

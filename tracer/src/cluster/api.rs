@@ -151,11 +151,14 @@ pub struct Api {
 }
 
 impl Api {
-    pub fn new(ClientConfig { mut config, rancher_advice, proxy_source }: ClientConfig) -> Result<Self, ApiError> {
+    pub fn new(
+        ClientConfig { mut config, rancher_advice, proxy_source }: ClientConfig,
+    ) -> Result<Self, ApiError> {
         config.connect_timeout = Some(CONNECT_TIMEOUT);
         // The built-in retries would hide an outage that podpath should report.
         config.default_retry = false;
-        let through = proxy_source.map(|source| format!(" (through the proxy in {source})")).unwrap_or_default();
+        let through =
+            proxy_source.map(|source| format!(" (through the proxy in {source})")).unwrap_or_default();
         let url = format!("{}{through}", config.cluster_url);
         Ok(Self { client: Client::try_from(config)?, url, rancher_advice })
     }

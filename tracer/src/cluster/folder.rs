@@ -39,7 +39,10 @@ impl Folder {
 
     /// Each is JSON, and gets a line.
     pub(super) fn save_objects(&self, objects: &[String]) -> Result<()> {
-        let list = format!("{{\"apiVersion\": \"v1\", \"kind\": \"List\", \"items\": [\n{}\n]}}\n", objects.join(",\n"));
+        let list = format!(
+            "{{\"apiVersion\": \"v1\", \"kind\": \"List\", \"items\": [\n{}\n]}}\n",
+            objects.join(",\n")
+        );
         self.write("objects.json", list.as_bytes())
     }
 

@@ -60,7 +60,10 @@ pub fn find(file: Option<&PathBuf>, context: Option<&str>) -> Result<ClientConfi
 }
 
 /// kube reads these variables otherwise than kubectl does, and fails on some that kubectl takes.
-fn load_without_proxy_variables(kubeconfig: Kubeconfig, options: &KubeConfigOptions) -> anyhow::Result<Config> {
+fn load_without_proxy_variables(
+    kubeconfig: Kubeconfig,
+    options: &KubeConfigOptions,
+) -> anyhow::Result<Config> {
     let saved = ["HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"].map(|name| (name, env::var_os(name)));
     // SAFETY: only Rust's own code, which takes a lock, reads the environment until a name is looked up. That begins
     // once the configuration is loaded.
@@ -79,7 +82,8 @@ fn choose_proxy(config: &mut Config) -> Result<Option<&'static str>, NoObjects> 
     }
     let (url, is_https) = (&config.cluster_url, config.cluster_url.scheme_str() != Some("http"));
     let host = url.host().unwrap_or_default().trim_matches(['[', ']']).to_owned();
-    let request = proxy::Request { is_https, host, port: url.port_u16().unwrap_or(if is_https { 443 } else { 80 }) };
+    let request =
+        proxy::Request { is_https, host, port: url.port_u16().unwrap_or(if is_https { 443 } else { 80 }) };
     let Some((variable, value)) = request.proxy(|name| env::var(name).ok()) else { return Ok(None) };
     let url = if value.contains("://") { value } else { format!("http://{value}") };
     config.proxy_url = Some(url.parse().map_err(|_| NoObjects::new(format!("{variable} is not a URL")))?);

@@ -7,7 +7,9 @@ use std::path::PathBuf;
 use anyhow::anyhow;
 use futures::future::{join, join_all, try_join, try_join_all};
 use podpath_analysis::kubernetes::policy::{ADMIN_GROUP, CALICO_CRD_GROUP, CALICO_GROUP};
-use podpath_analysis::kubernetes::{Flags, Ingress, IngressClass, NodeArgs, Object, Objects, url_without_path};
+use podpath_analysis::kubernetes::{
+    Flags, Ingress, IngressClass, NodeArgs, Object, Objects, url_without_path,
+};
 use serde_json::{Value, json};
 
 use super::api::{Api, ApiError, Resource};
@@ -17,8 +19,13 @@ use super::target::Target;
 
 const METADATA: &str = "metadata/name metadata/namespace metadata/labels metadata/deletionTimestamp \
                         metadata/ownerReferences/*/kind metadata/ownerReferences/*/name";
-const ANNOTATIONS: [&str; 5] =
-    ["projectcalico.org/", "flannel.alpha.coreos.com/", "np.rke2.io", Ingress::CLASS_ANNOTATION, IngressClass::DEFAULT_ANNOTATION];
+const ANNOTATIONS: [&str; 5] = [
+    "projectcalico.org/",
+    "flannel.alpha.coreos.com/",
+    "np.rke2.io",
+    Ingress::CLASS_ANNOTATION,
+    IngressClass::DEFAULT_ANNOTATION,
+];
 /// Of each container's status, in a pod that is not ready.
 const CONTAINER_STATUS: &str = "name ready started restartCount state/running/startedAt state/waiting/reason \
     state/terminated/reason state/terminated/exitCode lastState/terminated/reason lastState/terminated/exitCode";
@@ -50,7 +57,9 @@ fn fields(resource: Resource) -> &'static str {
         Resource::SERVICES => "spec status/loadBalancer",
         Resource::SLICES => "addressType endpoints ports",
         Resource::POLICIES => "spec",
-        Resource::INGRESSES => "spec/ingressClassName spec/defaultBackend spec/rules spec/tls/*/hosts status/loadBalancer",
+        Resource::INGRESSES => {
+            "spec/ingressClassName spec/defaultBackend spec/rules spec/tls/*/hosts status/loadBalancer"
+        }
         Resource::INGRESS_CLASSES => "spec/controller",
         Resource::API_SERVICES => "spec/service spec/caBundle spec/insecureSkipTLSVerify status/conditions",
         // A URL may hold a secret in its path; `remove_url_paths` cuts that off.
@@ -110,7 +119,8 @@ pub async fn fetch<T>(
 
 /// The authorities that the cluster's own clients trust, in PEM. A kubeconfig may have a proxy's instead.
 pub async fn cluster_authorities(api: &Api, namespace: &str) -> Option<String> {
-    let published = api.get(&format!("{}/kube-root-ca.crt", Resource::CONFIG_MAPS.path(Some(namespace)))).await;
+    let published =
+        api.get(&format!("{}/kube-root-ca.crt", Resource::CONFIG_MAPS.path(Some(namespace)))).await;
     published.ok()?["data"]["ca.crt"].as_str().map(str::to_owned)
 }
 
@@ -173,9 +183,10 @@ fn add_pod_details(pod: &Value, kept: &mut Value) {
     if conditions.any(|condition| condition["type"] == "Ready" && condition["status"] == "True") {
         return;
     }
-    for (statuses, path) in ["containerStatuses", "initContainerStatuses"].into_iter().flat_map(|it| {
-        CONTAINER_STATUS.split_whitespace().map(move |path| (it, path))
-    }) {
+    for (statuses, path) in ["containerStatuses", "initContainerStatuses"]
+        .into_iter()
+        .flat_map(|it| CONTAINER_STATUS.split_whitespace().map(move |path| (it, path)))
+    {
         copy(pod, kept, &["status", statuses, "*"].into_iter().chain(path.split('/')).collect::<Vec<_>>());
     }
     for probe in ["readinessProbe", "startupProbe"] {
@@ -231,8 +242,7 @@ mod tests {
                 "rke2.io/node-args": r#"["server","--token","SECRET","--egress-selector-mode=pod"]"#,
             },
         });
-        let container =
-            json!({"env": [{"value": "SECRET"}], "args": ["SECRET", "--kubelet-insecure-tls"], "readinessProbe": {"httpGet": {"path": "SECRET", "port": 9}}, "ports": [{"containerPort": 9}]});
+        let container = json!({"env": [{"value": "SECRET"}], "args": ["SECRET", "--kubelet-insecure-tls"], "readinessProbe": {"httpGet": {"path": "SECRET", "port": 9}}, "ports": [{"containerPort": 9}]});
         let object = json!({
             "metadata": metadata,
             "spec": {"containers": [container], "volumes": [{"name": "SECRET"}]},

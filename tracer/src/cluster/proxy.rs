@@ -19,10 +19,13 @@ impl Request {
     /// The variable that sends it to a proxy, and its value.
     pub fn proxy(&self, environment: impl Fn(&str) -> Option<String>) -> Option<(&'static str, String)> {
         let first_set = |names: [&'static str; 2]| {
-            names.into_iter().find_map(|name| Some((name, environment(name).filter(|value| !value.is_empty())?)))
+            names
+                .into_iter()
+                .find_map(|name| Some((name, environment(name).filter(|value| !value.is_empty())?)))
         };
         let exempt = first_set(["NO_PROXY", "no_proxy"]).unwrap_or_default().1;
-        let is_local = self.host == "localhost" || self.host.parse::<IpAddr>().is_ok_and(|it| it.is_loopback());
+        let is_local =
+            self.host == "localhost" || self.host.parse::<IpAddr>().is_ok_and(|it| it.is_loopback());
         let is_direct = is_local || exempt.split(',').any(|entry| self.matches(&entry.trim().to_lowercase()));
         first_set(self.variables()).filter(|_| !is_direct)
     }

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::ensure;
+use clap::builder::{NonEmptyStringValueParser, PossibleValue, PossibleValuesParser, TypedValueParser};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
-use clap::builder::{NonEmptyStringValueParser, PossibleValue, PossibleValuesParser, TypedValueParser};
 
 use super::target::{self, Source, Target};
 use podpath_analysis::diagnose::check::Expect;
@@ -120,19 +120,37 @@ pub struct Access {
 impl Request {
     /// Refuses the flags that contradict the target.
     pub(super) fn validate(&self) -> anyhow::Result<()> {
-        ensure!(self.duration.is_none() || self.watch().is_some(), "--duration needs --passive; to repeat a connection, use --count");
+        ensure!(
+            self.duration.is_none() || self.watch().is_some(),
+            "--duration needs --passive; to repeat a connection, use --count"
+        );
         let is_from_here = self.from.contains(&Source::Here);
         let Some(target) = &self.target else {
             let are_pods = self.from.iter().all(|source| matches!(source, Source::Pods(_)));
-            ensure!(are_pods, "name a target; without one, podpath can watch only pods, as with --from pod/NS/NAME");
-            ensure!(self.expect_status.is_none() && self.count == 1, "--expect-status and --count need a target");
+            ensure!(
+                are_pods,
+                "name a target; without one, podpath can watch only pods, as with --from pod/NS/NAME"
+            );
+            ensure!(
+                self.expect_status.is_none() && self.count == 1,
+                "--expect-status and --count need a target"
+            );
             return Ok(());
         };
         ensure!(!(is_from_here && self.passive), "--passive sends nothing, so leave --from here out");
-        if matches!(target, Target::Metrics | Target::Dns | Target::Cluster | Target::ApiService(_) | Target::Webhook(_)) {
+        if matches!(
+            target,
+            Target::Metrics | Target::Dns | Target::Cluster | Target::ApiService(_) | Target::Webhook(_)
+        ) {
             ensure!(!is_from_here, "only the cluster itself calls {target}, so leave --from here out");
-            ensure!(self.expect_status.is_none(), "--expect-status needs a URL, a Service, a workload or an address");
-            ensure!(self.cacert.is_none(), "podpath reads the authorities for {target} from the cluster; leave --cacert out");
+            ensure!(
+                self.expect_status.is_none(),
+                "--expect-status needs a URL, a Service, a workload or an address"
+            );
+            ensure!(
+                self.cacert.is_none(),
+                "podpath reads the authorities for {target} from the cluster; leave --cacert out"
+            );
         }
         let needs_tcp = self.expect_status.is_some() || matches!(target, Target::Url(_) | Target::Ingress(_));
         ensure!(!(needs_tcp && self.proto == Some(Proto::UDP)), "HTTP needs TCP, so leave --proto udp out");
@@ -166,14 +184,21 @@ fn duration(text: &str) -> Result<Duration, String> {
 }
 
 fn short_duration(text: &str) -> Result<Duration, String> {
-    duration(text).ok().filter(|&time| time <= MAX_TIMEOUT).ok_or_else(|| "give a time such as 500ms or 10s, up to a minute".into())
+    duration(text)
+        .ok()
+        .filter(|&time| time <= MAX_TIMEOUT)
+        .ok_or_else(|| "give a time such as 500ms or 10s, up to a minute".into())
 }
 
 fn certificates(path: &str) -> Result<String, String> {
     let pem = podpath_netfilter::read_saved(path.as_ref()).map_err(|error| format!("{error:#}"))?;
     let has_one = CertificateDer::pem_slice_iter(pem.as_bytes()).any(|certificate| certificate.is_ok());
-    has_one.then_some(()).ok_or("it holds no certificate in PEM, which begins with -----BEGIN CERTIFICATE-----")?;
+    has_one
+        .then_some(())
+        .ok_or("it holds no certificate in PEM, which begins with -----BEGIN CERTIFICATE-----")?;
     // The file may hold a key too, and this goes to the nodes.
-    let blocks = pem.split_inclusive("-----END CERTIFICATE-----").filter_map(|part| part.get(part.find("-----BEGIN CERTIFICATE-----")?..));
+    let blocks = pem
+        .split_inclusive("-----END CERTIFICATE-----")
+        .filter_map(|part| part.get(part.find("-----BEGIN CERTIFICATE-----")?..));
     Ok(blocks.collect::<Vec<_>>().join("\n") + "\n")
 }

@@ -70,10 +70,13 @@ impl FromStr for Target {
         match (kind.as_str(), &port) {
             ("apiservice" | "apiservices", None) => return name(path).map(Self::ApiService),
             ("webhook" | "webhooks", None) => return name(path).map(Self::Webhook),
-            (_, None) if kind.trim_end_matches('s').ends_with("webhookconfiguration") => return name(path).map(Self::Webhook),
+            (_, None) if kind.trim_end_matches('s').ends_with("webhookconfiguration") => {
+                return name(path).map(Self::Webhook);
+            }
             ("ing" | "ingress" | "ingresses", None) => {
-                let (namespace, own) =
-                    path.split_once('/').ok_or_else(|| format!("name the namespace too, as in {written}/default/{path}"))?;
+                let (namespace, own) = path
+                    .split_once('/')
+                    .ok_or_else(|| format!("name the namespace too, as in {written}/default/{path}"))?;
                 return Ok(Self::Ingress(Name { namespace: name(namespace)?, name: name(own)? }));
             }
             _ => {}
@@ -90,7 +93,8 @@ impl FromStr for Target {
 /// `forms` are all that may stand there.
 fn reference(kind: &str, path: &str, forms: &str) -> Result<Reference, String> {
     if !Reference::is_kind(kind) {
-        let as_url = kind.contains(['.', ':']).then(|| format!("a URL needs its scheme, as in http://{kind}/{path}"));
+        let as_url =
+            kind.contains(['.', ':']).then(|| format!("a URL needs its scheme, as in http://{kind}/{path}"));
         return Err(as_url.unwrap_or_else(|| format!("give one of {forms}")));
     }
     path.split('/').try_for_each(|part| name(part).map(drop))?;
@@ -108,11 +112,17 @@ impl FromStr for Url {
         let is_https = match uri.scheme_str().map(str::to_lowercase).as_deref() {
             Some("https") => true,
             Some("http") => false,
-            _ => return Err("a URL begins with http:// or https://; for another protocol, give HOST:PORT".to_owned()),
+            _ => {
+                return Err(
+                    "a URL begins with http:// or https://; for another protocol, give HOST:PORT".to_owned()
+                );
+            }
         };
         let authority = uri.authority().map_or("", |authority| authority.as_str());
         if authority.contains('@') {
-            return Err("podpath sends no credentials; leave the user and the password out of the URL".to_owned());
+            return Err(
+                "podpath sends no credentials; leave the user and the password out of the URL".to_owned()
+            );
         }
         let written = uri.host().unwrap_or_default();
         let port = match authority[written.len()..].trim_start_matches(':') {
@@ -124,7 +134,8 @@ impl FromStr for Url {
             Ok(address) => server_address(address)?.to_string(),
             Err(_) => dns_name(written)?,
         };
-        let path = format!("{}{}", uri.path(), uri.query().map(|query| format!("?{query}")).unwrap_or_default());
+        let path =
+            format!("{}{}", uri.path(), uri.query().map(|query| format!("?{query}")).unwrap_or_default());
         Ok(Self { is_https, host, port, authority: authority.to_owned(), path })
     }
 }
@@ -133,17 +144,23 @@ impl FromStr for Source {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        const CLIENTS: &str = "apiserver, here, node/NAME, pod/NS/NAME, deploy/NS/NAME, sts/…, ds/… or ns/NAME";
+        const CLIENTS: &str =
+            "apiserver, here, node/NAME, pod/NS/NAME, deploy/NS/NAME, sts/…, ds/… or ns/NAME";
         let Some((kind, path)) = text.split_once('/') else {
             return match text {
                 "apiserver" => Ok(Self::ApiServer),
                 "here" => Ok(Self::Here),
-                _ => text.parse().map(|it| Self::Pods(Reference::Address(it))).map_err(|_| format!("give one of {CLIENTS}")),
+                _ => text
+                    .parse()
+                    .map(|it| Self::Pods(Reference::Address(it)))
+                    .map_err(|_| format!("give one of {CLIENTS}")),
             };
         };
         match reference(kind, path, CLIENTS)? {
             Reference::Node(name) => Ok(Self::Node(name)),
-            Reference::Service(_) => Err("a Service sends nothing; name its pods, as in deploy/NS/NAME".to_owned()),
+            Reference::Service(_) => {
+                Err("a Service sends nothing; name its pods, as in deploy/NS/NAME".to_owned())
+            }
             pods => Ok(Self::Pods(pods)),
         }
     }
@@ -155,7 +172,9 @@ fn host_and_port(text: &str) -> Result<Target, String> {
     }
     let Some((host, port)) = text.rsplit_once(':') else {
         return Err(match suggestion(text, ["metrics", "dns", "cluster"].map(String::from)) {
-            _ if text.contains('.') => format!("a name needs a port or a scheme, as in {text}:443 or https://{text}"),
+            _ if text.contains('.') => {
+                format!("a name needs a port or a scheme, as in {text}:443 or https://{text}")
+            }
             near => format!("give one of {TARGETS}{near}"),
         });
     };
@@ -219,7 +238,13 @@ impl fmt::Display for Target {
             Self::Address(address) => address.fmt(f),
             Self::Host(host, port) => write!(f, "{host}:{port}"),
             Self::Url(url) => {
-                write!(f, "http{}://{}{}", if url.is_https { "s" } else { "" }, url.authority, without_query(&url.path))
+                write!(
+                    f,
+                    "http{}://{}{}",
+                    if url.is_https { "s" } else { "" },
+                    url.authority,
+                    without_query(&url.path)
+                )
             }
         }
     }

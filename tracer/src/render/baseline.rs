@@ -8,7 +8,11 @@ use podpath_analysis::diagnose::check::{Baseline, Difference, DifferenceKind};
 /// Without `--verbose`.
 const MAX_SHOWN: usize = 30;
 
-pub fn write(baseline: Option<&Baseline>, verbose: bool, printer: &mut Printer<impl Write>) -> io::Result<()> {
+pub fn write(
+    baseline: Option<&Baseline>,
+    verbose: bool,
+    printer: &mut Printer<impl Write>,
+) -> io::Result<()> {
     let Some(baseline @ Baseline { changes, .. }) = baseline else { return Ok(()) };
     printer.paragraph(0, Tone::Strong, &title(baseline))?;
     let (shown, rest) = changes.split_at(if verbose { changes.len() } else { changes.len().min(MAX_SHOWN) });
@@ -25,7 +29,9 @@ pub fn write(baseline: Option<&Baseline>, verbose: bool, printer: &mut Printer<i
 /// A line each, for the formats that have only notes.
 pub fn notes(baseline: Option<&Baseline>) -> impl Iterator<Item = String> {
     baseline.into_iter().flat_map(|baseline| {
-        let line = |change: &Difference| format!("{}: {}, {}", title(baseline), label(change.kind).1, describe(change));
+        let line = |change: &Difference| {
+            format!("{}: {}, {}", title(baseline), label(change.kind).1, describe(change))
+        };
         baseline.changes.iter().map(line).chain(baseline.changes.is_empty().then(|| title(baseline)))
     })
 }

@@ -56,7 +56,11 @@ pub fn checkup(checkup: &Checkup, out: impl Write) -> io::Result<()> {
 }
 
 /// `only` is the node's name, if there is only one.
-pub(super) fn finding(printer: &mut Printer<impl Write>, found: &CheckFinding, only: Option<&str>) -> io::Result<()> {
+pub(super) fn finding(
+    printer: &mut Printer<impl Write>,
+    found: &CheckFinding,
+    only: Option<&str>,
+) -> io::Result<()> {
     printer.wrapped(&[(Tone::Bad, "✗ ")], &[(Tone::Strong, &found.summary())])?;
     printer.fields("Node", found.finding.node.iter().filter(|node| Some(node.as_str()) != only))?;
     if let Some(rule) = found.rule() {

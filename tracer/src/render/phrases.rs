@@ -35,15 +35,19 @@ pub fn evidence(evidence: Evidence) -> &'static str {
     }
 }
 
+/// Whether the packets got through, and the fault is in what the server answered.
+pub fn is_in_the_answer(verdict: &Verdict) -> bool {
+    verdict.outcome == Outcome::Refused
+        && matches!(verdict.cause, Some(Cause::Certificate | Cause::HttpStatus | Cause::Dns))
+}
+
 /// What the verdict rests on, and when it was.
 pub fn basis(verdict: &Verdict, first: Timestamp, last: Timestamp, verbose: bool) -> String {
     let kernel_words = verdict.kernel.as_ref().filter(|_| verbose || verdict.cause == Some(Cause::Other));
     let kernel_words =
         kernel_words.map(|kernel_words| format!(" ({})", kernel(kernel_words))).unwrap_or_default();
-    let evidence = match (verdict.cause, verdict.evidence) {
-        (Some(Cause::Certificate | Cause::HttpStatus | Cause::Dns), Evidence::Observed) => "observed by the client",
-        (_, other) => evidence(other),
-    };
+    let evidence =
+        if is_in_the_answer(verdict) { "observed by the client" } else { evidence(verdict.evidence) };
     format!("{evidence}{kernel_words}, {}", period(first, last))
 }
 

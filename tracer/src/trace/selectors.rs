@@ -54,7 +54,8 @@ impl Selectors {
         let is_v4 = |net: &IpNet| net.addr().is_ipv4();
         let mut to = self.to.iter().filter_map(|to| to.net);
         ensure!(
-            self.to.is_empty() || !self.pod.is_empty()
+            self.to.is_empty()
+                || !self.pod.is_empty()
                 || self.from.is_empty()
                 || to.any(|to| self.from.iter().any(|from| is_v4(from) == is_v4(&to))),
             "one of --from and --to is IPv4 and the other IPv6, so nothing could match; use one family"
@@ -99,7 +100,9 @@ impl Selectors {
 /// What runs on this node comes first, because saved objects may be old.
 fn pod_addresses(reference: &Reference, node: &LocalNode, objects: &Objects) -> Result<Vec<IpAddr>> {
     let local = match reference {
-        Reference::Workload(Workload { kind: WorkloadKind::Pod, name }) => Container::of_pod(&name.namespace, &name.name),
+        Reference::Workload(Workload { kind: WorkloadKind::Pod, name }) => {
+            Container::of_pod(&name.namespace, &name.name)
+        }
         _ => None,
     };
     let (netns, listed) = (local.and_then(|container| container.netns()), reference.pods(objects));
@@ -112,11 +115,15 @@ fn pod_addresses(reference: &Reference, node: &LocalNode, objects: &Objects) -> 
         Some(pod) => node.pod_addresses(&pod),
         None => listed.iter().flat_map(|pod| pod.addresses.iter().copied()).collect(),
     };
-    ensure!(!addresses.is_empty(), match objects.pods().next() {
-        None => format!("{reference} does not run on this node; to find it elsewhere, add --objects FILE"),
-        Some(_) if listed.is_empty() => reference.not_found(objects),
-        Some(_) => format!("{reference} has no address"),
-    });
+    ensure!(
+        !addresses.is_empty(),
+        match objects.pods().next() {
+            None =>
+                format!("{reference} does not run on this node; to find it elsewhere, add --objects FILE"),
+            Some(_) if listed.is_empty() => reference.not_found(objects),
+            Some(_) => format!("{reference} has no address"),
+        }
+    );
     Ok(addresses)
 }
 

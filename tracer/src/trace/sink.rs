@@ -45,7 +45,11 @@ impl Sink {
         let opening: Vec<Record> = snapshots.into_iter().map(Arc::new).map(Record::Snapshot).collect();
         let output =
             trace_options.destination.clone().map(|to| Output::create(to, header, &opening)).transpose()?;
-        let mut live = Live::new(header, trace_options.render.objects.clone(), trace_options.failures_only && output.is_some());
+        let mut live = Live::new(
+            header,
+            trace_options.render.objects.clone(),
+            trace_options.failures_only && output.is_some(),
+        );
         opening.iter().for_each(|record| live.push(record));
 
         let path =
@@ -54,10 +58,15 @@ impl Sink {
             recordings: trace_options.destination.iter().map(|to| to.path.clone()).collect(),
             fix_command: path.as_ref().map(|path| {
                 let given = trace_options.object_files.iter().map(|file| file.display().to_string());
-                let files: Vec<String> = given.chain(trace_options.object_files.is_empty().then(|| Command::OBJECTS_FILE.into())).collect();
+                let files: Vec<String> = given
+                    .chain(trace_options.object_files.is_empty().then(|| Command::OBJECTS_FILE.into()))
+                    .collect();
                 let objects = files.iter().flat_map(|file| ["--objects".to_owned(), file.clone()]);
                 let report = ["report".to_owned(), path.display().to_string()].into_iter().chain(objects);
-                render::ApplyFix { command: Command::apply_fix(report, &[]), reads_saved_objects: files == [Command::OBJECTS_FILE] }
+                render::ApplyFix {
+                    command: Command::apply_fix(report, &[]),
+                    reads_saved_objects: files == [Command::OBJECTS_FILE],
+                }
             }),
             ..trace_options.render.clone()
         };

@@ -1,6 +1,7 @@
 //! podpath's benchmark, which `cargo xtask bench` builds and runs. It prints the table of docs/performance.md.
 
 mod bulk;
+mod check;
 mod connections;
 mod memory;
 mod policy;
@@ -24,7 +25,7 @@ use crate::table::Table;
 #[command(name = "cargo xtask bench", bin_name = "cargo xtask bench")]
 #[command(about = "Measures podpath against its goals, and exits 1 if it misses one")]
 struct Args {
-    /// What to measure [default: all but pwru]
+    /// What to measure [default: all but check and pwru]
     parts: Vec<Part>,
     /// How often each candidate takes its turn in `round-trip` and `bulk`
     #[arg(long, value_name = "N", default_value_t = 60, value_parser = clap::value_parser!(u32).range(2..))]
@@ -55,13 +56,16 @@ enum Part {
     Rules,
     /// `podpath can-reach` on 30,000 pods with 5,000 policies
     Policy,
+    /// `podpath check` on the test cluster, and with 30,000 pods in its API server. Run it by itself
+    Check,
     /// Small packets and start to ready beside pwru, on kernel 6.12 under emulation. Run it by itself
     Pwru,
 }
 
 fn run(mut args: Args) -> Result<bool> {
     if args.parts.is_empty() {
-        args.parts.extend(Part::value_variants().iter().filter(|&&part| part != Part::Pwru));
+        args.parts
+            .extend(Part::value_variants().iter().filter(|part| !matches!(part, Part::Check | Part::Pwru)));
     }
     // That part reads a large report, and a child's peak memory starts at its parent's.
     args.parts.sort_by_key(|&part| part == Part::Connections);
@@ -76,6 +80,7 @@ fn run(mut args: Args) -> Result<bool> {
             Part::Report => report::measure(args.keep.as_deref(), &mut table),
             Part::Rules => rules::measure(&mut table),
             Part::Policy => policy::measure(args.keep.as_deref(), &mut table),
+            Part::Check => check::measure(&mut table),
             Part::Pwru => pwru::measure(&mut table),
         }?;
     }

@@ -105,6 +105,10 @@ fn compare(tenth: &[PathBuf], whole: &[PathBuf], table: &mut Table) -> Result<()
 
 /// The seconds and the MiB that the command takes to find a fault.
 pub fn run(command: &str, args: &[impl AsRef<std::ffi::OsStr>]) -> Result<(f64, f64)> {
+    run_to_exit(1, command, args)
+}
+
+pub fn run_to_exit(code: i32, command: &str, args: &[impl AsRef<std::ffi::OsStr>]) -> Result<(f64, f64)> {
     let began = Instant::now();
 
     let id = plain()
@@ -125,8 +129,8 @@ pub fn run(command: &str, args: &[impl AsRef<std::ffi::OsStr>]) -> Result<(f64, 
         (status, usage)
     };
     ensure!(
-        libc::WIFEXITED(status) && libc::WEXITSTATUS(status) == 1,
-        "podpath {command} did not find the drops"
+        libc::WIFEXITED(status) && libc::WEXITSTATUS(status) == code,
+        "podpath {command} did not exit with {code}"
     );
     Ok((began.elapsed().as_secs_f64(), usage.ru_maxrss as f64 / 1024.0))
 }

@@ -46,7 +46,13 @@ pub fn workloads() -> Value {
         pod("kube-system/rke2-metrics-server", "agent-1", &metrics, "server https 10250", https(10250)),
         service("kube-system/rke2-metrics-server", &metrics, front.clone()),
         object("apiregistration.k8s.io/v1", "APIService", "v1beta1.metrics.k8s.io", api),
-        host_program("kube-system/coredns", "agent-2", &resolver, &format!("coredns -conf {STATE}/Corefile"), dns),
+        host_program(
+            "kube-system/coredns",
+            "agent-2",
+            &resolver,
+            &format!("coredns -conf {STATE}/Corefile"),
+            dns,
+        ),
         dns_service,
         pod("shop/web-1", "agent-1", &web, "busybox httpd -f -p 8080 -h /www", http.clone()),
         pod("shop/web-2", "agent-2", &web, "busybox httpd -f -p 8080 -h /www", http),
@@ -72,4 +78,3 @@ pub fn nodes(cluster: &Cluster) -> Value {
         object
     }))
 }
-

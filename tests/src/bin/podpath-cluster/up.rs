@@ -105,7 +105,11 @@ fn make_state(args: &Args) -> Result<()> {
         fs::write(bin.join(name), format!("#!/bin/sh\n{script}\n"))?;
         fs::set_permissions(bin.join(name), fs::Permissions::from_mode(0o755))?;
     }
-    let files = [("boot.sh", include_str!("boot.sh")), ("init.sh", include_str!("init.sh")), ("Corefile", objects::COREFILE)];
+    let files = [
+        ("boot.sh", include_str!("boot.sh")),
+        ("init.sh", include_str!("init.sh")),
+        ("Corefile", objects::COREFILE),
+    ];
     for (name, script) in files {
         fs::write(Path::new(STATE).join(name), script)?;
     }

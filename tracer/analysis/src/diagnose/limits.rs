@@ -146,7 +146,8 @@ impl LimitMonitor {
             segments.sent += flow.timing.segments;
             // TCP also sends a segment again that was only late.
             match flow.verdict.degraded.as_ref().map(|degraded| degraded.cause) {
-                None | Some(Cause::Application | Cause::HttpStatus | Cause::Latency | Cause::ReceiveWindow) => {}
+                None
+                | Some(Cause::Application | Cause::HttpStatus | Cause::Latency | Cause::ReceiveWindow) => {}
                 Some(Cause::PacketLoss) => segments.lost_elsewhere += flow.timing.retransmissions,
                 Some(_) => segments.dropped_on_a_node += flow.timing.retransmissions,
             }

@@ -29,14 +29,18 @@ pub fn check(facts: &Facts) -> CheckResult {
     let mut findings: Vec<_> = files.filter_map(|file| for_another_name(file, node, source)).collect();
     let has_proof = findings.is_empty() && !names.certificates.is_empty();
     let passed = match (node.eq_ignore_ascii_case(hostname), has_proof) {
-        (true, true) => format!("The hostname and the node name are {node}, and the kubelet's certificates fit."),
+        (true, true) => {
+            format!("The hostname and the node name are {node}, and the kubelet's certificates fit.")
+        }
         (false, true) => format!(
             "The node name, {node}, is not the hostname, {hostname}. The kubelet's certificates fit the node, so this \
              matters only to a program that is not told the node's name."
         ),
         (is_same, false) => {
             findings.splice(..0, (!is_same).then(|| other_hostname(hostname, node, source)));
-            format!("The node name is the hostname, {node}. The kubelet has no public certificate to compare.")
+            format!(
+                "The node name is the hostname, {node}. The kubelet has no public certificate to compare."
+            )
         }
     };
     CheckResult::Passed(passed).found_or(findings)

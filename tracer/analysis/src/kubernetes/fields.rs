@@ -48,7 +48,8 @@ pub fn addresses<'a>(values: impl Iterator<Item = &'a Value>) -> Vec<IpAddr> {
 /// The addresses and the host names in a Service's or an Ingress's status.
 pub fn load_balancer(manifest: &Value) -> (Vec<IpAddr>, Vec<String>) {
     let entries = || list(&manifest["status"]["loadBalancer"]["ingress"]);
-    let hostnames = entries().filter(|entry| entry["ip"].is_null()).filter_map(|entry| entry["hostname"].as_str());
+    let hostnames =
+        entries().filter(|entry| entry["ip"].is_null()).filter_map(|entry| entry["hostname"].as_str());
     (addresses(entries().map(|entry| &entry["ip"])), hostnames.map(str::to_owned).collect())
 }
 

@@ -15,9 +15,11 @@ impl Flags {
 
     /// Each as `--name=value`.
     pub fn of_container(container: &Value) -> Self {
-        let words: Vec<&str> = list(&container["command"]).chain(list(&container["args"])).map(text).collect();
+        let words: Vec<&str> =
+            list(&container["command"]).chain(list(&container["args"])).map(text).collect();
         let kept = |(place, &word): (usize, &&str)| {
-            let (name, value) = word.split_once('=').map_or((word, None), |(name, value)| (name, Some(value)));
+            let (name, value) =
+                word.split_once('=').map_or((word, None), |(name, value)| (name, Some(value)));
             let value = match name {
                 Self::KUBELET_INSECURE | Self::AGGREGATOR_ROUTING => value.unwrap_or("true"),
                 Self::KUBELET_CA | Self::KUBELET_ADDRESS_TYPES => value.or(words.get(place + 1).copied())?,

@@ -45,7 +45,8 @@ impl Ingress {
             let (service, port) = (&backend["service"]["name"], &backend["service"]["port"]);
             let by_name = || PortRef::Name(text(&port["name"]).to_owned());
             let port = fields::port(&port["number"]).map_or_else(by_name, PortRef::Number);
-            let covers = |tls: &Value| list(&tls["hosts"]).any(|own| host.is_some_and(|it| is_for(text(own), it)));
+            let covers =
+                |tls: &Value| list(&tls["hosts"]).any(|own| host.is_some_and(|it| is_for(text(own), it)));
             IngressRoute {
                 host: host.map(str::to_owned),
                 path: path.as_str().filter(|path| !path.is_empty()).unwrap_or("/").to_owned(),
@@ -59,7 +60,8 @@ impl Ingress {
             routes.extend(paths.map(|path| route(rule["host"].as_str(), &path["path"], &path["backend"])));
         }
         routes.extend(spec.get("defaultBackend").map(|backend| route(None, &Value::Null, backend)));
-        let class = spec["ingressClassName"].as_str().or(metadata["annotations"][Self::CLASS_ANNOTATION].as_str());
+        let class =
+            spec["ingressClassName"].as_str().or(metadata["annotations"][Self::CLASS_ANNOTATION].as_str());
         let (addresses, hostnames) = fields::load_balancer(manifest);
         Self { class: class.map(str::to_owned), routes, addresses, hostnames, name }
     }
@@ -67,7 +69,8 @@ impl Ingress {
 
 /// A wildcard stands for one label.
 fn is_for(pattern: &str, host: &str) -> bool {
-    pattern == host || pattern.strip_prefix("*.").is_some_and(|domain| host.split_once('.').unzip().1 == Some(domain))
+    pattern == host
+        || pattern.strip_prefix("*.").is_some_and(|domain| host.split_once('.').unzip().1 == Some(domain))
 }
 
 impl IngressClass {

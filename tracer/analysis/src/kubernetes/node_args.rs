@@ -34,8 +34,11 @@ impl NodeArgs {
 
     /// An annotation with these flags and no others.
     pub fn to_annotation(&self) -> String {
-        let flags =
-            [(EGRESS_SELECTOR_MODE, &self.egress_selector_mode), (CLUSTER_DOMAIN, &self.cluster_domain), (BIND_ADDRESS, &self.bind_address)];
+        let flags = [
+            (EGRESS_SELECTOR_MODE, &self.egress_selector_mode),
+            (CLUSTER_DOMAIN, &self.cluster_domain),
+            (BIND_ADDRESS, &self.bind_address),
+        ];
         let set = flags.into_iter().filter_map(|(flag, value)| Some([flag, value.as_deref()?]));
         set.flatten().collect::<serde_json::Value>().to_string()
     }

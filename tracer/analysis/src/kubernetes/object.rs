@@ -10,7 +10,8 @@ use super::manifest::Manifest;
 use super::network_policy::NetworkPolicy;
 use super::policy::{CALICO_CRD_GROUP, CALICO_GROUP, Policy};
 use super::{
-    ApiService, EndpointSlice, Ingress, IngressClass, Namespace, Node, Pod, Service, ServiceAccount, WebhookConfiguration, fields,
+    ApiService, EndpointSlice, Ingress, IngressClass, Namespace, Node, Pod, Service, ServiceAccount,
+    WebhookConfiguration, fields,
 };
 
 #[derive(Clone, Debug)]

@@ -11,8 +11,8 @@ use super::index::Index;
 use super::network_policy::NetworkPolicy;
 use super::policy::PolicyObjects;
 use super::{
-    ApiService, Change, Endpoint, EndpointSlice, Ingress, IngressClass, Labels, Name, Node, Object, Pod, SAVE_COMMAND, Service,
-    ServicePort, WebhookConfiguration, documents,
+    ApiService, Change, Endpoint, EndpointSlice, Ingress, IngressClass, Labels, Name, Node, Object, Pod,
+    SAVE_COMMAND, Service, ServicePort, WebhookConfiguration, documents,
 };
 
 /// A clone shares its large parts with the original, until they are changed.

@@ -73,7 +73,8 @@ impl Pod {
                 ports.map(move |port| Ok(ContainerPort { of_init_container: is_init, ..typed(port)? }))
             });
         let host_network: bool = typed(&spec["hostNetwork"])?;
-        let ready = fields::condition(manifest, "Ready").map_or(status["phase"] != "Pending", |it| it["status"] == "True");
+        let ready = fields::condition(manifest, "Ready")
+            .map_or(status["phase"] != "Pending", |it| it["status"] == "True");
         Ok(Self {
             name: fields::name(metadata),
             node: spec["nodeName"].as_str().map(str::to_owned),

@@ -9,11 +9,21 @@ use super::fields::{list, text};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum NotReady {
     /// `last_end` is as in `exit code 1` or `OOMKilled`.
-    Crashes { container: String, restarts: u64, last_end: String },
+    Crashes {
+        container: String,
+        restarts: u64,
+        last_end: String,
+    },
     /// With the kubelet's reason, such as `ImagePullBackOff`.
-    Waits { container: String, reason: String },
+    Waits {
+        container: String,
+        reason: String,
+    },
     /// `probe` is as in `readiness probe (HTTP, port 8080)`.
-    FailsProbe { container: String, probe: String },
+    FailsProbe {
+        container: String,
+        probe: String,
+    },
     Unscheduled,
 }
 
@@ -67,8 +77,12 @@ impl fmt::Display for NotReady {
                 let restarts = crate::prose::counted(*restarts, "restart");
                 write!(f, "crashes: its container {container} ended with {last_end}, after {restarts}")
             }
-            Self::Waits { container, reason } => write!(f, "has not started its container {container}: {reason}"),
-            Self::FailsProbe { container, probe } => write!(f, "fails the {probe} of its container {container}"),
+            Self::Waits { container, reason } => {
+                write!(f, "has not started its container {container}: {reason}")
+            }
+            Self::FailsProbe { container, probe } => {
+                write!(f, "fails the {probe} of its container {container}")
+            }
             Self::Unscheduled => f.write_str("is not scheduled to a node"),
         }
     }

@@ -58,7 +58,8 @@ impl Service {
             is_load_balancer: spec["type"] == "LoadBalancer",
             health_check_node_port: fields::port(&spec["healthCheckNodePort"]),
             is_dns: metadata["labels"]["k8s-app"] == "kube-dns",
-            external_name: (spec["type"] == "ExternalName").then(|| fields::text(&spec["externalName"]).to_owned()),
+            external_name: (spec["type"] == "ExternalName")
+                .then(|| fields::text(&spec["externalName"]).to_owned()),
             node_local: spec["internalTrafficPolicy"] == "Local",
             external_local: spec["externalTrafficPolicy"] == "Local",
         })

@@ -40,8 +40,10 @@ impl ServiceFault {
         }
         let name = &service.name;
         if service.selector.is_empty() {
-            let summary = format!("svc/{name} has no selector, and no ready endpoint for port {}.", port.port);
-            let advice = "Give it a selector, or have the program that writes its EndpointSlices add a backend.";
+            let summary =
+                format!("svc/{name} has no selector, and no ready endpoint for port {}.", port.port);
+            let advice =
+                "Give it a selector, or have the program that writes its EndpointSlices add a backend.";
             return Some(Self::new(ServiceFaultKind::NoEndpoints, summary, advice));
         }
         let pods = selected(objects, service);
@@ -57,7 +59,11 @@ impl ServiceFault {
             let problem = format!("no pod of it has a {} port of that name", port.protocol);
             return Some(wrong_target_port(service, port, &pods, &problem));
         }
-        Some(if pods.iter().any(|pod| pod.ready) { late_slices(service) } else { unready_pods(service, &pods) })
+        Some(if pods.iter().any(|pod| pod.ready) {
+            late_slices(service)
+        } else {
+            unready_pods(service, &pods)
+        })
     }
 
     /// For a port on which the pods refuse connections. None unless they declare others in its place.
@@ -115,7 +121,8 @@ fn nearest_labels(selector: &Labels, pod: &Pod) -> Option<(usize, Labels)> {
             let value_distance = strsim::damerau_levenshtein(value, own_value);
             let is_related = own_key == key || value_distance == 0;
             // A key in another style, as `app` for `app.kubernetes.io/name`, is one mistake however long it is.
-            let key_distance = if is_related { usize::from(own_key != key) } else { key.len() + own_key.len() };
+            let key_distance =
+                if is_related { usize::from(own_key != key) } else { key.len() + own_key.len() };
             (key_distance + value_distance, own_key, own_value)
         });
         let (distance, own_key, own_value) = distances.min()?;
@@ -128,7 +135,8 @@ fn nearest_labels(selector: &Labels, pod: &Pod) -> Option<(usize, Labels)> {
 
 fn wrong_target_port(service: &Service, port: &ServicePort, pods: &[&Pod], problem: &str) -> ServiceFault {
     let name = &service.name;
-    let summary = format!("The targetPort of svc/{name} port {} is {}, and {problem}.", port.port, port.target());
+    let summary =
+        format!("The targetPort of svc/{name} port {} is {}, and {problem}.", port.port, port.target());
     let advice = "Set the targetPort to the port that the pods listen on.";
     let mut fault = ServiceFault::new(ServiceFaultKind::TargetPort, summary, advice);
     let mut declared: Vec<_> = pods.iter().flat_map(|pod| &pod.ports).collect();
@@ -142,8 +150,10 @@ fn wrong_target_port(service: &Service, port: &ServicePort, pods: &[&Pod], probl
     declared.retain(|own| own.protocol == port.protocol);
     if let ([only], Some(index)) = (declared.as_slice(), service.ports.iter().position(|own| own == port)) {
         let path = format!("/spec/ports/{index}/targetPort");
-        let patch = serde_json::json!([{"op": "replace", "path": path, "value": only.container_port}]).to_string();
-        fault.command = kubectl(&name.namespace, ["patch", "service", &name.name, "--type=json", "-p", &patch]);
+        let patch =
+            serde_json::json!([{"op": "replace", "path": path, "value": only.container_port}]).to_string();
+        fault.command =
+            kubectl(&name.namespace, ["patch", "service", &name.name, "--type=json", "-p", &patch]);
     }
     fault
 }
@@ -154,7 +164,9 @@ fn unready_pods(service: &Service, pods: &[&Pod]) -> ServiceFault {
     let first = reasons.next().map(|reason| format!(". {reason}")).unwrap_or_default();
     let summary = match pods.len() {
         1 => format!("The only pod of svc/{} is not ready{first}.", service.name),
-        count => format!("None of the {} of svc/{} is ready{first}.", counted(count as u64, "pod"), service.name),
+        count => {
+            format!("None of the {} of svc/{} is ready{first}.", counted(count as u64, "pod"), service.name)
+        }
     };
     let (pod, why) = explained().next().map_or((pods[0], None), |(pod, why)| (pod, Some(why)));
     let (advice, words) = match why {
@@ -171,6 +183,11 @@ fn unready_pods(service: &Service, pods: &[&Pod]) -> ServiceFault {
 }
 
 fn late_slices(service: &Service) -> ServiceFault {
-    let summary = format!("svc/{} selects a ready pod, but its EndpointSlices have no ready endpoint.", service.name);
-    ServiceFault::new(ServiceFaultKind::NoEndpoints, summary, "If this lasts, read the log of kube-controller-manager.")
+    let summary =
+        format!("svc/{} selects a ready pod, but its EndpointSlices have no ready endpoint.", service.name);
+    ServiceFault::new(
+        ServiceFaultKind::NoEndpoints,
+        summary,
+        "If this lasts, read the log of kube-controller-manager.",
+    )
 }

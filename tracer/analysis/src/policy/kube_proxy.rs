@@ -107,13 +107,17 @@ fn no_endpoints(context: &DropContext<'_>, label: Option<&str>) -> Finding {
     finding.fix(fix)
 }
 
-fn called_ports<'a>(context: &DropContext<'_>, service: &'a Service) -> impl Iterator<Item = &'a ServicePort> {
+fn called_ports<'a>(
+    context: &DropContext<'_>,
+    service: &'a Service,
+) -> impl Iterator<Item = &'a ServicePort> {
     let dport = context.seen().dport;
     service.ports.iter().filter(move |port| port.port == dport || port.node_port == Some(dport))
 }
 
 fn has_ready_endpoint(context: &DropContext<'_>, service: &Service) -> bool {
-    let mut endpoints = called_ports(context, service).flat_map(|port| context.objects.endpoints(&service.name, port));
+    let mut endpoints =
+        called_ports(context, service).flat_map(|port| context.objects.endpoints(&service.name, port));
     endpoints.any(|endpoint| endpoint.ready)
 }
 
@@ -127,9 +131,16 @@ fn backends(context: &DropContext<'_>, service: &Service) -> Vec<String> {
         )];
     }
     let objects = context.objects;
-    let fault = called_ports(context, service).find_map(|port| ServiceFault::without_endpoints(objects, service, port));
-    let is_known = |fault: &ServiceFault| fault.kind != ServiceFaultKind::NoEndpoints || objects.has_endpoint_slices(&service.name);
-    fault.filter(is_known).into_iter().flat_map(|fault| [fault.summary].into_iter().chain(fault.details)).collect()
+    let fault = called_ports(context, service)
+        .find_map(|port| ServiceFault::without_endpoints(objects, service, port));
+    let is_known = |fault: &ServiceFault| {
+        fault.kind != ServiceFaultKind::NoEndpoints || objects.has_endpoint_slices(&service.name)
+    };
+    fault
+        .filter(is_known)
+        .into_iter()
+        .flat_map(|fault| [fault.summary].into_iter().chain(fault.details))
+        .collect()
 }
 
 fn no_local_endpoints(context: &DropContext<'_>, label: Option<&str>) -> Finding {

@@ -15,7 +15,8 @@ impl Container {
         let folders = Files::of_node().list(POD_LOGS);
         let prefix = format!("{namespace}_{name}_");
         let uids: Vec<&str> = folders.iter().filter_map(|folder| folder.strip_prefix(&prefix)).collect();
-        let is_its = |process: &Process| hosts_file(process).is_some_and(|it| uids.iter().any(|uid| it.contains(uid)));
+        let is_its =
+            |process: &Process| hosts_file(process).is_some_and(|it| uids.iter().any(|uid| it.contains(uid)));
         process::all().take_while(|_| !uids.is_empty()).find(is_its).map(Self)
     }
 

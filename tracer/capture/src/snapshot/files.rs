@@ -39,8 +39,12 @@ impl Files {
     /// The names in a folder, in order.
     pub(super) fn list(&self, path: impl AsRef<Path>) -> Vec<String> {
         let entries = self.find(path.as_ref()).and_then(|folder| fs::read_dir(reopenable(&folder)).ok());
-        let mut names: Vec<String> =
-            entries.into_iter().flatten().flatten().filter_map(|it| it.file_name().into_string().ok()).collect();
+        let mut names: Vec<String> = entries
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(|it| it.file_name().into_string().ok())
+            .collect();
         names.sort();
         names
     }

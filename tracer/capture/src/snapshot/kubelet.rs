@@ -47,10 +47,7 @@ impl Kubelet {
         let process =
             process::administrators(netns).map(|(process, _)| process).find(|process| process.is("kubelet"));
         let roots = [process.as_ref().and_then(Process::root), roots::folder("/"), roots::folder(HOST)];
-        Self {
-            arguments: process.as_ref().map(Process::arguments),
-            files: Files::new(roots),
-        }
+        Self { arguments: process.as_ref().map(Process::arguments), files: Files::new(roots) }
     }
 
     pub fn node_name(&self) -> Option<NodeName> {
@@ -66,9 +63,10 @@ impl Kubelet {
     /// k3s has its kubelet built in, and one that can't register may be between two restarts.
     fn configured_name(&self) -> Option<(String, String)> {
         // A later file overrides an earlier one.
-        let rancher = RANCHER_CONFIGS.iter().flat_map(|main| self.with_drop_ins(main)).rev().find_map(|path| {
-            Some((self.parse::<RancherConfig>(&path)?.node_name?, format!("node-name in {path}")))
-        });
+        let rancher =
+            RANCHER_CONFIGS.iter().flat_map(|main| self.with_drop_ins(main)).rev().find_map(|path| {
+                Some((self.parse::<RancherConfig>(&path)?.node_name?, format!("node-name in {path}")))
+            });
         rancher.or_else(|| {
             let flags = self.files.read(KUBEADM_FLAGS)?;
             let flags: Vec<String> = flags.split([' ', '"', '\n']).map(str::to_owned).collect();
@@ -78,13 +76,21 @@ impl Kubelet {
 
     fn with_drop_ins(&self, main: &str) -> Vec<String> {
         let names = self.files.list(format!("{main}.d")).into_iter();
-        let is_config = |name: &String| [".yaml", ".yml"].iter().any(|end| name.to_lowercase().ends_with(end));
-        [main.to_owned()].into_iter().chain(names.filter(is_config).map(|name| format!("{main}.d/{name}"))).collect()
+        let is_config =
+            |name: &String| [".yaml", ".yml"].iter().any(|end| name.to_lowercase().ends_with(end));
+        [main.to_owned()]
+            .into_iter()
+            .chain(names.filter(is_config).map(|name| format!("{main}.d/{name}")))
+            .collect()
     }
 
     pub fn node_addresses(&self) -> Vec<IpAddr> {
         let listed = self.flag("--node-ip").unwrap_or_default();
-        listed.split(',').filter_map(|it| it.parse().ok()).filter(|it: &IpAddr| !it.is_unspecified()).collect()
+        listed
+            .split(',')
+            .filter_map(|it| it.parse().ok())
+            .filter(|it: &IpAddr| !it.is_unspecified())
+            .collect()
     }
 
     pub fn certificates(&self) -> Vec<CertificateFile> {
@@ -97,7 +103,8 @@ impl Kubelet {
         let folder =
             PathBuf::from(self.flag("--cert-dir").unwrap_or_else(|| KUBEADM_CERTIFICATES.to_owned()));
         paths.push(folder.join("kubelet-client.crt"));
-        let config: KubeletConfig = self.flag("--config").and_then(|path| self.parse(&path)).unwrap_or_default();
+        let config: KubeletConfig =
+            self.flag("--config").and_then(|path| self.parse(&path)).unwrap_or_default();
         let key = self.flag("--tls-private-key-file").or(config.tls_private_key_file);
         match self.flag("--tls-cert-file").or(config.tls_cert_file) {
             Some(path) if Some(&path) == key.as_ref() => {}
@@ -108,7 +115,9 @@ impl Kubelet {
         paths.dedup();
         paths
             .into_iter()
-            .filter_map(|path| Some(CertificateFile { certificate: Certificate::from_pem(&self.files.read(&path)?)?, path }))
+            .filter_map(|path| {
+                Some(CertificateFile { certificate: Certificate::from_pem(&self.files.read(&path)?)?, path })
+            })
             .collect()
     }
 

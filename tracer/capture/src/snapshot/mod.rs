@@ -132,7 +132,9 @@ impl LocalNode {
 
     /// Empty if the pod is gone.
     pub fn pod_addresses(&self, pod: &Pod) -> Vec<std::net::IpAddr> {
-        self.pod_snapshot(pod, Depth::Light, Time::default()).map(|it| it.addresses_on(|_| true)).unwrap_or_default()
+        self.pod_snapshot(pod, Depth::Light, Time::default())
+            .map(|it| it.addresses_on(|_| true))
+            .unwrap_or_default()
     }
 
     /// Every pod's light snapshot, with its listeners.

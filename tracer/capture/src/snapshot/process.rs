@@ -20,7 +20,9 @@ pub fn ids() -> impl Iterator<Item = u32> {
 
 pub fn all() -> impl Iterator<Item = Process> {
     let flags = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
-    ids().filter_map(move |pid| Some(Process { folder: open(format!("/proc/{pid}").as_str(), flags, Mode::empty()).ok()? }))
+    ids().filter_map(move |pid| {
+        Some(Process { folder: open(format!("/proc/{pid}").as_str(), flags, Mode::empty()).ok()? })
+    })
 }
 
 /// Held by its folder in /proc, so that a reused id can't turn it into another process between two questions.

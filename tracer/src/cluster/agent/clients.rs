@@ -34,13 +34,15 @@ impl<'a> Clients<'a> {
             return Ok(work());
         }
         let entered = self.pod(client).and_then(|pod| self.node.in_pod(pod, work));
-        let entered = entered.ok_or("no network namespace behind a veth of its node has the pod's address")?;
+        let entered =
+            entered.ok_or("no network namespace behind a veth of its node has the pod's address")?;
         entered.map_err(|error| format!("cannot enter the pod's network namespace: {error}"))
     }
 
     fn files(&self, client: &Client) -> Option<Files> {
         let Some(name) = &client.pod else { return Some(Files::of_node()) };
-        let by_name = || name.split_once('/').and_then(|(namespace, name)| Container::of_pod(namespace, name));
+        let by_name =
+            || name.split_once('/').and_then(|(namespace, name)| Container::of_pod(namespace, name));
         Some(self.pod(client).and_then(|pod| Container::in_namespace(pod.netns)).or_else(by_name)?.files())
     }
 }
@@ -49,19 +51,27 @@ impl<'a> Clients<'a> {
 fn each<I: Send, T: Send>(items: impl Iterator<Item = I>, work: impl Fn(I) -> T + Sync) -> Vec<T> {
     thread::scope(|scope| {
         let threads: Vec<_> = items.map(|item| scope.spawn(|| work(item))).collect();
-        threads.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect()
     })
 }
 
 pub fn resolve(node: &LocalNode, lookups: &[Lookup], timeout: Duration) -> Vec<Result<Resolution, String>> {
     let clients = Clients::find(node, lookups.iter().map(|lookup| &lookup.client));
     each(lookups.iter(), |Lookup { client, name }| {
-        let files = clients.files(client).ok_or("no container of the pod runs, so its resolv.conf can't be read")?;
+        let files =
+            clients.files(client).ok_or("no container of the pod runs, so its resolv.conf can't be read")?;
         clients.act(client, || Resolution::new(|path| files.read(path), name.as_deref(), timeout))
     })
 }
 
-pub fn connect(node: &LocalNode, requests: &[ConnectRequest], bundles: &BTreeMap<String, String>) -> Vec<ClientResult> {
+pub fn connect(
+    node: &LocalNode,
+    requests: &[ConnectRequest],
+    bundles: &BTreeMap<String, String>,
+) -> Vec<ClientResult> {
     let links = node.snapshot(Depth::Light, Time::default()).links;
     let tunnel_mtu = links.iter().filter(|it| it.up && it.tunnel.is_some()).map(|it| it.mtu as usize).min();
     let clients = Clients::find(node, requests.iter().map(|request| &request.client));
@@ -78,7 +88,9 @@ pub fn connect(node: &LocalNode, requests: &[ConnectRequest], bundles: &BTreeMap
             authorities.add_system_of(|path| files.as_ref()?.read(path));
         }
         let seen = clients.act(client, || connect::all(&own, &Surroundings { authorities, tunnel_mtu }));
-        places.into_iter().zip(seen.unwrap_or_else(|why| vec![ClientResult::only(ConnectOutcome::NotTried(why)); own.len()]))
+        places.into_iter().zip(
+            seen.unwrap_or_else(|why| vec![ClientResult::only(ConnectOutcome::NotTried(why)); own.len()]),
+        )
     });
     seen.into_iter().flatten().collect::<BTreeMap<_, _>>().into_values().collect()
 }

@@ -93,9 +93,9 @@ impl Agent {
                 AgentReply::Done
             }
             AgentRequest::Names => AgentReply::Names(spawn_blocking(move || node.names()).await?),
-            AgentRequest::Resolve { lookups, timeout } => {
-                AgentReply::Resolved(spawn_blocking(move || clients::resolve(&node, &lookups, timeout)).await?)
-            }
+            AgentRequest::Resolve { lookups, timeout } => AgentReply::Resolved(
+                spawn_blocking(move || clients::resolve(&node, &lookups, timeout)).await?,
+            ),
             AgentRequest::Connect { requests, bundles } => {
                 AgentReply::Seen(spawn_blocking(move || clients::connect(&node, &requests, &bundles)).await?)
             }

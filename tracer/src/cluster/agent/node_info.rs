@@ -39,7 +39,9 @@ pub fn hello(node: &LocalNode) -> Result<Hello> {
 
 /// A node may have other tunnels too, such as a VPN's.
 fn is_pod_networks(device: &str) -> bool {
-    device == "tunl0" || device.starts_with("flannel") || [".calico", ".cali"].iter().any(|end| device.ends_with(end))
+    device == "tunl0"
+        || device.starts_with("flannel")
+        || [".calico", ".cali"].iter().any(|end| device.ends_with(end))
 }
 
 pub fn workloads(node: &LocalNode) -> Workloads {
@@ -90,5 +92,9 @@ pub fn examine(node: &LocalNode) -> Result<(Vec<u8>, Examined)> {
 
 /// Each with its addresses.
 pub fn pods(node: &LocalNode) -> Vec<(Pod, Vec<IpAddr>)> {
-    node.pods().into_iter().map(|pod| (node.pod_addresses(&pod), pod)).map(|(addresses, pod)| (pod, addresses)).collect()
+    node.pods()
+        .into_iter()
+        .map(|pod| (node.pod_addresses(&pod), pod))
+        .map(|(addresses, pod)| (pod, addresses))
+        .collect()
 }

@@ -51,7 +51,9 @@ impl Authorities {
         let (leaf, seen_at) = (Certificate::from_der(chain.first()?)?, Timestamp::now());
         let named = |source: &str| self.bundles.get(source).into_iter().flatten();
         let trusted: Vec<_> = match trust {
-            Trust::Unknown | Trust::Anything(_) => return Some(SeenCertificate { leaf, seen_at, chain: Chain::NotVerified }),
+            Trust::Unknown | Trust::Anything(_) => {
+                return Some(SeenCertificate { leaf, seen_at, chain: Chain::NotVerified });
+            }
             Trust::Bundle(source) => named(source).collect(),
             Trust::System(_) => self.system.iter().collect(),
             Trust::Usual => self.system.iter().chain(named(CLUSTER_BUNDLE)).collect(),
@@ -65,7 +67,11 @@ fn from_pem(pem: &str) -> Bundle {
 }
 
 fn bundle(certificates: impl IntoIterator<Item = CertificateDer<'static>>) -> Bundle {
-    certificates.into_iter().map(|der| (Certificate::from_der(&der), der)).map(|(read, der)| (der, read)).collect()
+    certificates
+        .into_iter()
+        .map(|der| (Certificate::from_der(&der), der))
+        .map(|(read, der)| (der, read))
+        .collect()
 }
 
 /// The callers are Go programs. Unlike webpki, Go takes a leaf that is itself in the bundle, and checks an
@@ -92,12 +98,19 @@ fn follow(
         Err(CertificateError::ExpiredContext { .. } | CertificateError::NotValidYetContext { .. }) => {
             out_of_date(issuers().find(|it| !it.is_valid_at(now))).unwrap_or(Chain::NotVerified)
         }
-        Err(CertificateError::InvalidPurpose | CertificateError::InvalidPurposeContext { .. }) => Chain::WrongUsage,
+        Err(CertificateError::InvalidPurpose | CertificateError::InvalidPurposeContext { .. }) => {
+            Chain::WrongUsage
+        }
         // webpki refuses more than Go does, such as a leaf that is marked as an authority. Names still tell some.
         Err(_) => {
             let wanted: Vec<String> = issuers().map(|it| it.issuer).chain([leaf.issuer.clone()]).collect();
-            let may_be_trusted = trusted.iter().any(|(_, read)| read.as_ref().is_none_or(|it| wanted.contains(&it.subject)));
-            if may_be_trusted && leaf.issuer != leaf.subject { Chain::NotVerified } else { Chain::UnknownAuthority }
+            let may_be_trusted =
+                trusted.iter().any(|(_, read)| read.as_ref().is_none_or(|it| wanted.contains(&it.subject)));
+            if may_be_trusted && leaf.issuer != leaf.subject {
+                Chain::NotVerified
+            } else {
+                Chain::UnknownAuthority
+            }
         }
     }
 }
@@ -110,8 +123,9 @@ fn verify<'a>(
     roots.add_parsable_certificates(authorities.into_iter().cloned());
     let (leaf, issuers) = chain.split_first().ok_or(CertificateError::BadEncoding)?;
     let algorithms = super::tls::provider().signature_verification_algorithms.all;
-    let verified = ParsedCertificate::try_from(leaf)
-        .and_then(|leaf| verify_server_cert_signed_by_trust_anchor(&leaf, &roots, issuers, UnixTime::now(), algorithms));
+    let verified = ParsedCertificate::try_from(leaf).and_then(|leaf| {
+        verify_server_cert_signed_by_trust_anchor(&leaf, &roots, issuers, UnixTime::now(), algorithms)
+    });
     verified.map_err(|error| match error {
         Error::InvalidCertificate(error) => error,
         _ => CertificateError::BadEncoding,

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use socket2::{Protocol, Socket, Type};
 
-use super::socket::{self, OrOutcome, is_timeout, not_tried, refused};
 use super::milliseconds;
+use super::socket::{self, OrOutcome, is_timeout, not_tried, refused};
 use podpath_analysis::diagnose::check::{ClientResult, ConnectOutcome, Destination};
 
 const TRIES: u32 = 3;
@@ -41,7 +41,11 @@ pub fn udp(
     Ok(if answered { ConnectOutcome::Answered } else { ConnectOutcome::Sent })
 }
 
-pub fn echo(destination: &Destination, timeout: Duration, seen: &mut ClientResult) -> OrOutcome<ConnectOutcome> {
+pub fn echo(
+    destination: &Destination,
+    timeout: Duration,
+    seen: &mut ClientResult,
+) -> OrOutcome<ConnectOutcome> {
     static PINGS: AtomicU16 = AtomicU16::new(0);
     let id =
         (std::process::id() as u16).wrapping_mul(1024).wrapping_add(PINGS.fetch_add(1, Ordering::Relaxed));
@@ -55,8 +59,7 @@ pub fn echo(destination: &Destination, timeout: Duration, seen: &mut ClientResul
         [(0, 0, ConnectOutcome::TimedOut), (1, MAX_MTU, ConnectOutcome::Stalled)]
     {
         let ping = |attempt: u32| {
-            let body =
-                marker_payload(socket::max_payload(&socket, destination.address, mtu_at_most)?);
+            let body = marker_payload(socket::max_payload(&socket, destination.address, mtu_at_most)?);
             let mut packet = [&[request, 0, 0, 0, high, low, round, attempt as u8], &body[..]].concat();
             // The kernel computes the ICMPv6 checksum itself.
             let sum = if v4 { pnet::util::checksum(&packet, 1) } else { 0 };

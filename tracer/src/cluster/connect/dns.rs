@@ -24,29 +24,45 @@ pub fn query(name: Option<&str>, kind: TYPE, size: usize) -> OrOutcome<Vec<u8>> 
     let kind = if name.is_some() { kind } else { TYPE::NS };
     let name = Name::new_unchecked(name.unwrap_or_default());
     packet.questions.push(Question::new(name, kind.into(), CLASS::IN.into(), false));
-    let padding = (size > 0).then(|| OPTCode { code: EDNS_PADDING, data: vec![0; size.saturating_sub(30)].into() });
-    *packet.opt_mut() = Some(OPT { opt_codes: padding.into_iter().collect(), udp_packet_size: EDNS_SIZE, version: 0 });
-    packet.build_bytes_vec().map_err(|error| ConnectOutcome::NotTried(format!("cannot write the DNS query: {error}")))
+    let padding =
+        (size > 0).then(|| OPTCode { code: EDNS_PADDING, data: vec![0; size.saturating_sub(30)].into() });
+    *packet.opt_mut() =
+        Some(OPT { opt_codes: padding.into_iter().collect(), udp_packet_size: EDNS_SIZE, version: 0 });
+    packet
+        .build_bytes_vec()
+        .map_err(|error| ConnectOutcome::NotTried(format!("cannot write the DNS query: {error}")))
 }
 
 /// The queries are small, because servers may ignore a padded one. DNS over TCP tries the full size.
-pub fn over_udp(destination: &Destination, timeout: Duration, seen: &mut ClientResult) -> OrOutcome<ConnectOutcome> {
+pub fn over_udp(
+    destination: &Destination,
+    timeout: Duration,
+    seen: &mut ClientResult,
+) -> OrOutcome<ConnectOutcome> {
     let (socket, began) = (socket::open(destination.address, Type::DGRAM, None, seen)?, Instant::now());
     let ending = match destination.search.is_empty() {
-        true => evaluate(destination, &ask(&socket, destination.question.as_deref(), TYPE::A, timeout)?, seen),
+        true => {
+            evaluate(destination, &ask(&socket, destination.question.as_deref(), TYPE::A, timeout)?, seen)
+        }
         false => look_up(&socket, destination, timeout, seen)?,
     };
     seen.steps.dns_ms = Some(milliseconds(began.elapsed()));
     Ok(ending)
 }
 
-pub fn over_tcp(stream: &mut Stream, destination: &Destination, seen: &mut ClientResult) -> OrOutcome<ConnectOutcome> {
+pub fn over_tcp(
+    stream: &mut Stream,
+    destination: &Destination,
+    seen: &mut ClientResult,
+) -> OrOutcome<ConnectOutcome> {
     let query = query(destination.question.as_deref(), TYPE::A, stream.full_size())?;
     stream.send(&[&(query.len() as u16).to_be_bytes(), &query[..]].concat());
     let mut answer = Vec::new();
     let waited = stream.receive(|more| {
         answer.extend(more);
-        answer.split_first_chunk().is_some_and(|(length, rest)| rest.len() >= u16::from_be_bytes(*length).into())
+        answer
+            .split_first_chunk()
+            .is_some_and(|(length, rest)| rest.len() >= u16::from_be_bytes(*length).into())
     })?;
     seen.steps.answer_ms = Some(waited.ok_or_else(|| stream.failure())?);
     let answer = answer.get(2..).unwrap_or_default();
@@ -60,7 +76,8 @@ fn is_answer_to(query: &[u8], answer: &[u8]) -> bool {
 
 fn ask(socket: &Socket, name: Option<&str>, kind: TYPE, timeout: Duration) -> OrOutcome<Vec<u8>> {
     let query = query(name, kind, 0)?;
-    let answer = exchange_with_retries(socket, timeout, |_| Ok(query.clone()), |answer| is_answer_to(&query, answer))?;
+    let answer =
+        exchange_with_retries(socket, timeout, |_| Ok(query.clone()), |answer| is_answer_to(&query, answer))?;
     answer.ok_or(ConnectOutcome::TimedOut)
 }
 
@@ -91,7 +108,12 @@ fn evaluate(destination: &Destination, answer: &[u8], seen: &mut ClientResult) -
 }
 
 /// As glibc does, it goes on along the search path after an error, and gives up at the first silence.
-fn look_up(socket: &Socket, destination: &Destination, timeout: Duration, seen: &mut ClientResult) -> OrOutcome<ConnectOutcome> {
+fn look_up(
+    socket: &Socket,
+    destination: &Destination,
+    timeout: Duration,
+    seen: &mut ClientResult,
+) -> OrOutcome<ConnectOutcome> {
     let kinds = if destination.address.is_ipv4() { [TYPE::A, TYPE::AAAA] } else { [TYPE::AAAA, TYPE::A] };
     let (deadline, mut ending) = (Instant::now() + 3 * timeout, ConnectOutcome::NoSuchName);
     for name in &destination.search {

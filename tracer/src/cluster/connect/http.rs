@@ -11,8 +11,9 @@ const MAX_HEAD: usize = 64 << 10;
 pub fn request(destination: &Destination, size: usize) -> Vec<u8> {
     let path = destination.http.as_ref().map_or("/", |http| &http.path);
     let host = destination.host.clone().unwrap_or_else(|| destination.address.to_string());
-    let mut request =
-        format!("GET {path} HTTP/1.1\r\nHost: {host}\r\nUser-Agent: podpath\r\nAccept: */*\r\nConnection: close\r\n");
+    let mut request = format!(
+        "GET {path} HTTP/1.1\r\nHost: {host}\r\nUser-Agent: podpath\r\nAccept: */*\r\nConnection: close\r\n"
+    );
     // Servers limit the length of one line.
     while request.len() < size {
         request += &format!("X-Padding: {}\r\n", "0".repeat((size - request.len()).min(900)));
@@ -39,7 +40,8 @@ impl Answer {
         self.status = response.code;
         match parsed {
             Ok(httparse::Status::Complete(head)) => {
-                let length = response.headers.iter().find(|header| header.name.eq_ignore_ascii_case("content-length"));
+                let length =
+                    response.headers.iter().find(|header| header.name.eq_ignore_ascii_case("content-length"));
                 let length = length.and_then(|header| str::from_utf8(header.value).ok()?.trim().parse().ok());
                 self.bytes.len() >= enough || self.bytes.len() - head >= length.unwrap_or(0)
             }
@@ -62,7 +64,13 @@ impl Answer {
     }
 
     /// `waited` is what [`Stream::receive`] returned.
-    pub fn outcome(&self, waited: Option<f64>, stream: &Stream, destination: &Destination, seen: &mut ClientResult) -> ConnectOutcome {
+    pub fn outcome(
+        &self,
+        waited: Option<f64>,
+        stream: &Stream,
+        destination: &Destination,
+        seen: &mut ClientResult,
+    ) -> ConnectOutcome {
         if self.is_other_protocol {
             seen.steps.answer_ms = waited;
             let failure = ConnectOutcome::ServerFailure("with something other than HTTP".to_owned());
@@ -78,7 +86,11 @@ impl Answer {
     }
 }
 
-pub fn exchange(stream: &mut Stream, destination: &Destination, seen: &mut ClientResult) -> OrOutcome<ConnectOutcome> {
+pub fn exchange(
+    stream: &mut Stream,
+    destination: &Destination,
+    seen: &mut ClientResult,
+) -> OrOutcome<ConnectOutcome> {
     stream.send(&request(destination, stream.full_size()));
     let (mut answer, enough) = (Answer::default(), stream.enough());
     let waited = stream.receive(|more| answer.take(more, enough))?;
@@ -90,11 +102,13 @@ pub fn exchange(stream: &mut Stream, destination: &Destination, seen: &mut Clien
     let ending = answer.outcome(waited, stream, destination, seen);
     if destination.app_protocol == AppProtocol::Tcp && answer.bytes.is_empty() {
         if stream.is_closed() {
-            seen.remark = Some("closed the connection without an answer; its protocol is not known".to_owned());
+            seen.remark =
+                Some("closed the connection without an answer; its protocol is not known".to_owned());
             return Ok(ConnectOutcome::Answered);
         }
         let is_silent = ending == ConnectOutcome::Silent;
-        seen.remark = is_silent.then(|| "was sent HTTP, because its protocol is not known, and may ignore that".into());
+        seen.remark =
+            is_silent.then(|| "was sent HTTP, because its protocol is not known, and may ignore that".into());
     }
     Ok(ending)
 }

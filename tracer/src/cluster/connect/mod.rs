@@ -42,7 +42,11 @@ pub fn max_duration(requests: &[ConnectRequest]) -> Duration {
     let mut by_client: BTreeMap<&Client, usize> = BTreeMap::new();
     requests.iter().for_each(|request| *by_client.entry(&request.client).or_default() += 1);
     let rounds = by_client.values().max().map_or(0, |count| count.div_ceil(MAX_PARALLEL) as u32);
-    requests.iter().map(|request| request.delay + MAX_STEPS * rounds * request.timeout).max().unwrap_or_default()
+    requests
+        .iter()
+        .map(|request| request.delay + MAX_STEPS * rounds * request.timeout)
+        .max()
+        .unwrap_or_default()
 }
 
 /// The results are in the requests' order. A thread starts in the network namespace of the one that made it.
@@ -54,7 +58,8 @@ pub fn all(requests: &[&ConnectRequest], surroundings: &Surroundings) -> Vec<Cli
     };
     let work = || std::iter::from_fn(|| waiting.lock().ok()?.next()).map(make).collect::<Vec<_>>();
     let mut seen = thread::scope(|scope| {
-        let others = (1..requests.len().min(MAX_PARALLEL)).map(|_| thread::Builder::new().spawn_scoped(scope, work));
+        let others =
+            (1..requests.len().min(MAX_PARALLEL)).map(|_| thread::Builder::new().spawn_scoped(scope, work));
         let others: Vec<_> = others.flatten().collect();
         let mut seen = BTreeMap::from_iter(work());
         seen.extend(others.into_iter().filter_map(|other| other.join().ok()).flatten());
@@ -70,9 +75,11 @@ fn one(request: &ConnectRequest, surroundings: &Surroundings) -> ClientResult {
     let ending = match destination.app_protocol {
         AppProtocol::Dns => dns::over_udp(destination, timeout, &mut seen),
         // The route to a Service's address says nothing about the path to its backend.
-        AppProtocol::Udp => {
-            datagram::udp(destination, surroundings.tunnel_mtu.filter(|_| destination.node.is_none()), &mut seen)
-        }
+        AppProtocol::Udp => datagram::udp(
+            destination,
+            surroundings.tunnel_mtu.filter(|_| destination.node.is_none()),
+            &mut seen,
+        ),
         AppProtocol::Echo => datagram::echo(destination, timeout, &mut seen),
         _ => over_tcp(request, surroundings, &mut seen),
     };
@@ -80,13 +87,19 @@ fn one(request: &ConnectRequest, surroundings: &Surroundings) -> ClientResult {
     seen
 }
 
-fn over_tcp(request: &ConnectRequest, surroundings: &Surroundings, seen: &mut ClientResult) -> OrOutcome<ConnectOutcome> {
+fn over_tcp(
+    request: &ConnectRequest,
+    surroundings: &Surroundings,
+    seen: &mut ClientResult,
+) -> OrOutcome<ConnectOutcome> {
     let destination: &Destination = &request.destination;
     let stream = &mut Stream::connect(destination.address, request.connect_timeout, request.timeout, seen)?;
     let ending = match destination.app_protocol {
         AppProtocol::Handshake => return Ok(ConnectOutcome::Answered),
         AppProtocol::DnsOverTcp => dns::over_tcp(stream, destination, seen),
-        AppProtocol::Tls | AppProtocol::Https => tls::exchange(stream, destination, &surroundings.authorities, seen),
+        AppProtocol::Tls | AppProtocol::Https => {
+            tls::exchange(stream, destination, &surroundings.authorities, seen)
+        }
         _ => http::exchange(stream, destination, seen),
     };
     (seen.full_request, seen.full_reply) = (stream.full_request, stream.full_reply);

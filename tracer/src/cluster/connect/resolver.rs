@@ -29,7 +29,8 @@ pub struct Resolution {
 impl Resolution {
     /// `read` gives a file as the client sees it. Without a name, nothing is sent.
     pub fn new(read: impl Fn(&str) -> Option<String>, name: Option<&str>, timeout: Duration) -> Self {
-        let (config, _) = resolv_conf::Config::parse_with_errors(read("/etc/resolv.conf").unwrap_or_default().as_bytes());
+        let (config, _) =
+            resolv_conf::Config::parse_with_errors(read("/etc/resolv.conf").unwrap_or_default().as_bytes());
         let search = config.get_last_search_or_domain().map(|domain| domain.trim_end_matches('.').to_owned());
         let mut resolution = Self {
             nameservers: config.nameservers.iter().take(MAX_NAMESERVERS).map(IpAddr::from).collect(),
@@ -51,12 +52,17 @@ impl Resolution {
     pub fn of_this_machine(name: &str) -> Self {
         let began = Instant::now();
         let addresses = (name, 0).to_socket_addrs().into_iter().flatten().map(|it| it.ip()).collect();
-        Self { addresses: one_family(addresses), took_ms: Some(milliseconds(began.elapsed())), ..Self::default() }
+        Self {
+            addresses: one_family(addresses),
+            took_ms: Some(milliseconds(began.elapsed())),
+            ..Self::default()
+        }
     }
 
     /// The lookup of a name at one of the name servers.
     pub fn lookup(&self, name: &str, nameserver: IpAddr) -> Destination {
-        let destination = Destination::new(String::new(), (nameserver, DNS_PORT).into(), AppProtocol::Dns, None);
+        let destination =
+            Destination::new(String::new(), (nameserver, DNS_PORT).into(), AppProtocol::Dns, None);
         Destination { question: Some(name.to_owned()), search: self.candidates(name), ..destination }
     }
 
@@ -70,7 +76,8 @@ impl Resolution {
         if let Some(absolute) = name.strip_suffix('.') {
             return vec![absolute.to_owned()];
         }
-        let mut candidates: Vec<String> = self.search.iter().map(|domain| format!("{name}.{domain}")).collect();
+        let mut candidates: Vec<String> =
+            self.search.iter().map(|domain| format!("{name}.{domain}")).collect();
         candidates.retain(|candidate| candidate.len() <= 253);
         let is_first = name.matches('.').count() >= self.ndots;
         candidates.insert(if is_first { 0 } else { candidates.len() }, name.to_owned());

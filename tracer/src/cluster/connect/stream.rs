@@ -34,7 +34,12 @@ pub struct Stream {
 
 impl Stream {
     /// `timeout` is for each answer.
-    pub fn connect(to: SocketAddr, connect_timeout: Duration, timeout: Duration, seen: &mut ClientResult) -> OrOutcome<Self> {
+    pub fn connect(
+        to: SocketAddr,
+        connect_timeout: Duration,
+        timeout: Duration,
+        seen: &mut ClientResult,
+    ) -> OrOutcome<Self> {
         let began = Instant::now();
         let socket = socket::open(to, Type::STREAM, None, seen)?;
         handshake(&socket, connect_timeout)?;
@@ -114,7 +119,8 @@ impl Stream {
         let info = socket::tcp_info(&self.socket)?;
         // A reset empties the queue too.
         self.full_request |= info.tcpi_unacked == 0 && info.tcpi_state != TCP_CLOSE;
-        self.full_reply |= self.segment > MAX_SEGMENT || info.tcpi_rcv_mss >= info.tcpi_snd_mss.min(info.tcpi_advmss);
+        self.full_reply |=
+            self.segment > MAX_SEGMENT || info.tcpi_rcv_mss >= info.tcpi_snd_mss.min(info.tcpi_advmss);
         let length = read.unwrap_or(0);
         self.received += length;
         Ok(Some(length))

@@ -8,7 +8,9 @@ use std::time::Instant;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::{AlertDescription, ClientConfig, ClientConnection, DigitallySignedStruct, Error, SignatureScheme};
+use rustls::{
+    AlertDescription, ClientConfig, ClientConnection, DigitallySignedStruct, Error, SignatureScheme,
+};
 
 use super::socket::OrOutcome;
 use super::stream::Stream;
@@ -32,7 +34,10 @@ pub fn exchange(
 ) -> OrOutcome<ConnectOutcome> {
     let began = Instant::now();
     let connection = client(destination, stream.full_size());
-    let mut session = Session { connection: connection.map_err(|it| ConnectOutcome::NotTried(it.to_string()))?, error: None };
+    let mut session = Session {
+        connection: connection.map_err(|it| ConnectOutcome::NotTried(it.to_string()))?,
+        error: None,
+    };
     let is_complete = session.handshake(stream)?;
     let took = milliseconds(began.elapsed());
     let chain = session.connection.peer_certificates().unwrap_or_default();
@@ -53,19 +58,29 @@ pub fn exchange(
 
 /// rustls has no padding extension, so names of protocols that no server knows fill the ClientHello.
 pub fn client(destination: &Destination, size: usize) -> Result<ClientConnection, Error> {
-    let builder = ClientConfig::builder_with_provider(Arc::new(provider())).with_safe_default_protocol_versions()?;
-    let mut config = builder.dangerous().with_custom_certificate_verifier(Arc::new(AnyCertificate)).with_no_client_auth();
+    let builder =
+        ClientConfig::builder_with_provider(Arc::new(provider())).with_safe_default_protocol_versions()?;
+    let mut config =
+        builder.dangerous().with_custom_certificate_verifier(Arc::new(AnyCertificate)).with_no_client_auth();
     config.alpn_protocols.push(b"http/1.1".to_vec());
     config.alpn_protocols.extend((destination.app_protocol == AppProtocol::Tls).then(|| b"h2".to_vec()));
     let padding = vec![b'0'; size.saturating_sub(MIN_HELLO)];
     config.alpn_protocols.extend(padding.chunks(MAX_PROTOCOL_NAME).map(<[u8]>::to_vec));
-    let host = destination.host.as_deref().and_then(|host| ServerName::try_from(host.split(':').next()?.to_owned()).ok());
+    let host = destination
+        .host
+        .as_deref()
+        .and_then(|host| ServerName::try_from(host.split(':').next()?.to_owned()).ok());
     ClientConnection::new(Arc::new(config), host.unwrap_or_else(|| destination.address.ip().into()))
 }
 
 /// The handshake ended before the server's certificate. Where podpath only guessed that the port speaks TLS, or what
 /// the real client offers, an answer of any kind passes.
-fn unfinished(error: Option<Error>, stream: &mut Stream, destination: &Destination, seen: &mut ClientResult) -> OrOutcome<ConnectOutcome> {
+fn unfinished(
+    error: Option<Error>,
+    stream: &mut Stream,
+    destination: &Destination,
+    seen: &mut ClientResult,
+) -> OrOutcome<ConnectOutcome> {
     let words = match &error {
         None => return Ok(stream.failure()),
         Some(Error::AlertReceived(alert)) => format!("with the TLS alert {alert:?}"),
@@ -103,7 +118,12 @@ impl Session {
         Ok(self.error.is_none())
     }
 
-    fn get(&mut self, stream: &mut Stream, destination: &Destination, seen: &mut ClientResult) -> OrOutcome<ConnectOutcome> {
+    fn get(
+        &mut self,
+        stream: &mut Stream,
+        destination: &Destination,
+        seen: &mut ClientResult,
+    ) -> OrOutcome<ConnectOutcome> {
         // Writing to its buffer cannot fail.
         let _ = self.connection.writer().write_all(&http::request(destination, 0));
         self.flush(stream);
@@ -145,15 +165,32 @@ impl Session {
 struct AnyCertificate;
 
 impl ServerCertVerifier for AnyCertificate {
-    fn verify_server_cert(&self, _: &CertificateDer<'_>, _: &[CertificateDer<'_>], _: &ServerName<'_>, _: &[u8], _: UnixTime) -> Result<ServerCertVerified, Error> {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
         Ok(ServerCertVerified::assertion())
     }
 
-    fn verify_tls12_signature(&self, _: &[u8], _: &CertificateDer<'_>, _: &DigitallySignedStruct) -> Result<HandshakeSignatureValid, Error> {
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer<'_>,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
         Ok(HandshakeSignatureValid::assertion())
     }
 
-    fn verify_tls13_signature(&self, _: &[u8], _: &CertificateDer<'_>, _: &DigitallySignedStruct) -> Result<HandshakeSignatureValid, Error> {
+    fn verify_tls13_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer<'_>,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
         Ok(HandshakeSignatureValid::assertion())
     }
 

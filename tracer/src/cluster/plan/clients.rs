@@ -23,12 +23,20 @@ pub enum Clients {
 
 pub fn pod_client(pod: &Pod) -> Client {
     let addresses = if pod.host_network { Vec::new() } else { pod.addresses.clone() };
-    Client { pod: Some(pod.name.to_string()), addresses, ..Client::host(pod.node.as_deref().unwrap_or_default()) }
+    Client {
+        pod: Some(pod.name.to_string()),
+        addresses,
+        ..Client::host(pod.node.as_deref().unwrap_or_default())
+    }
 }
 
 impl<'a> Planner<'a> {
     /// Of the named clients, only those inside the cluster.
-    pub(super) fn clients(&mut self, clients: Clients, destinations: &[Destination]) -> Result<BTreeSet<Client>> {
+    pub(super) fn clients(
+        &mut self,
+        clients: Clients,
+        destinations: &[Destination],
+    ) -> Result<BTreeSet<Client>> {
         let nodes = match clients {
             Clients::Exactly(clients) => return Ok(clients.into_iter().collect()),
             _ if !self.request.from.is_empty() => return self.named_clients(),
@@ -51,7 +59,9 @@ impl<'a> Planner<'a> {
                 Source::Here => {}
                 Source::ApiServer => clients.extend(self.calling_api_servers().into_iter().map(Client::host)),
                 Source::Node(name) => clients.extend(self.node(name).map(|_| Some(Client::host(name)))?),
-                Source::Pods(Reference::Address(address)) if let Some(node) = self.objects.node_at(*address) => {
+                Source::Pods(Reference::Address(address))
+                    if let Some(node) = self.objects.node_at(*address) =>
+                {
                     clients.insert(Client::host(node));
                 }
                 Source::Pods(reference) => clients.extend(self.pods(reference)?.into_iter().map(pod_client)),
@@ -103,9 +113,12 @@ impl<'a> Planner<'a> {
     }
 
     fn calling_api_servers(&mut self) -> BTreeSet<&'a str> {
-        let (usable, others): (BTreeSet<_>, _) = self.objects.api_server_nodes().iter().partition(|it| self.can_run_on(it));
+        let (usable, others): (BTreeSet<_>, _) =
+            self.objects.api_server_nodes().iter().partition(|it| self.can_run_on(it));
         for name in others {
-            self.skip(format!("connections from the API server on {name}, which is not among the --ssh hosts"));
+            self.skip(format!(
+                "connections from the API server on {name}, which is not among the --ssh hosts"
+            ));
         }
         if !usable.is_empty() {
             return usable;

@@ -5,7 +5,9 @@ use std::net::SocketAddr;
 
 use anyhow::{Context, Result, ensure};
 use podpath_analysis::diagnose::check::{AppProtocol, Defect, Destination, Role, TlsCheck};
-use podpath_analysis::kubernetes::{Endpoint, Name, Node, Pod, PortRef, Reference, Service, ServiceFault, ServicePort, Workload};
+use podpath_analysis::kubernetes::{
+    Endpoint, Name, Node, Pod, PortRef, Reference, Service, ServiceFault, ServicePort, Workload,
+};
 use podpath_recording::Proto;
 
 use super::Planner;
@@ -43,23 +45,39 @@ impl<'a> Planner<'a> {
     }
 
     /// Never empty.
-    pub(super) fn wanted_ports(&mut self, service: &'a Service, wanted: Option<&PortRef>) -> Result<Vec<&'a ServicePort>> {
+    pub(super) fn wanted_ports(
+        &mut self,
+        service: &'a Service,
+        wanted: Option<&PortRef>,
+    ) -> Result<Vec<&'a ServicePort>> {
         let label = format!("svc/{}", service.name);
-        let ports: Vec<_> = service.ports.iter().filter(|&port| self.is_wanted(&label, port.into(), wanted)).collect();
+        let ports: Vec<_> =
+            service.ports.iter().filter(|&port| self.is_wanted(&label, port.into(), wanted)).collect();
         ensure!(!ports.is_empty(), "{label} has no such port; it has {}", ports::describe(&service.ports));
         Ok(ports)
     }
 
-    pub(super) fn service_destinations(&mut self, name: &Name, wanted: Option<&PortRef>) -> Result<Vec<Destination>> {
+    pub(super) fn service_destinations(
+        &mut self,
+        name: &Name,
+        wanted: Option<&PortRef>,
+    ) -> Result<Vec<Destination>> {
         let service = self.service(name)?;
         let ports = self.wanted_ports(service, wanted)?;
         Ok(ports.into_iter().flat_map(|port| self.cluster_destinations(service, port)).collect())
     }
 
     /// The Service's own addresses, and then each backend's: one connection through it would reach only one.
-    pub(super) fn cluster_destinations(&mut self, service: &'a Service, port: &'a ServicePort) -> Vec<Destination> {
+    pub(super) fn cluster_destinations(
+        &mut self,
+        service: &'a Service,
+        port: &'a ServicePort,
+    ) -> Vec<Destination> {
         if service.node_local {
-            self.skip(format!("the address of svc/{}, which leads only to a backend on the client's node", service.name));
+            self.skip(format!(
+                "the address of svc/{}, which leads only to a backend on the client's node",
+                service.name
+            ));
         }
         let addresses = service.cluster_addresses.iter().filter(|_| !service.node_local);
         let frontends: Vec<_> = addresses.map(|&address| SocketAddr::new(address, port.port)).collect();
@@ -67,14 +85,18 @@ impl<'a> Planner<'a> {
     }
 
     fn note_faults(&mut self, service: &Service, port: &ServicePort) {
-        let fault = ServiceFault::without_endpoints(self.objects, service, port).filter(|_| self.view.from_api);
-        fault.into_iter().for_each(|it| self.plan.log.add_defect(Defect::of_service(format!("svc/{}", service.name), it)));
+        let fault =
+            ServiceFault::without_endpoints(self.objects, service, port).filter(|_| self.view.from_api);
+        fault
+            .into_iter()
+            .for_each(|it| self.plan.log.add_defect(Defect::of_service(format!("svc/{}", service.name), it)));
     }
 
     /// Records where a Service's address may lead, without connecting there.
     pub(super) fn watch_backends(&mut self, address: SocketAddr, proto: Proto) {
         let Some(service) = self.objects.service_at(address.ip(), address.port(), proto) else { return };
-        let ports = service.ports.iter().filter(|port| port.protocol.0 == proto && port.port == address.port());
+        let ports =
+            service.ports.iter().filter(|port| port.protocol.0 == proto && port.port == address.port());
         ports.for_each(|port| self.watch_endpoints(service, port));
     }
 
@@ -109,7 +131,11 @@ impl<'a> Planner<'a> {
             .iter()
             .map(|&address| Destination::new(label.clone(), address, app_protocol, None))
             .collect();
-        for endpoint in self.told_sample_of(self.endpoints(service, port), SAMPLED_ENDPOINTS, &format!("endpoints of {label}")) {
+        for endpoint in self.told_sample_of(
+            self.endpoints(service, port),
+            SAMPLED_ENDPOINTS,
+            &format!("endpoints of {label}"),
+        ) {
             destinations.push(self.endpoint_destination(endpoint, app_protocol));
         }
         if app_protocol.has_tls() {
@@ -144,7 +170,10 @@ impl<'a> Planner<'a> {
             destination.name += " (not ready)";
             let pod = endpoint.pod.and_then(|name| self.objects.pod(name));
             if let Some((pod, why)) = pod.and_then(|pod| Some((pod, pod.not_ready.as_ref()?))) {
-                self.note(format!("The pod {} is not ready, and gets no traffic from its Service. It {why}.", pod.name));
+                self.note(format!(
+                    "The pod {} is not ready, and gets no traffic from its Service. It {why}.",
+                    pod.name
+                ));
             }
         }
         destination.node = endpoint.node.map(str::to_owned).or(destination.node);
@@ -156,11 +185,19 @@ impl<'a> Planner<'a> {
         if let Some(node) = self.objects.node_at(address.ip()) {
             let kubelet = self.objects.node(node).filter(|it| it.kubelet_port() == address.port());
             let tls = kubelet.map(|it| self.api_server_to_kubelet(it)).unwrap_or_default();
-            return Destination { tls, ..Destination::new(format!("node/{node}"), address, app_protocol, Some(node)) };
+            return Destination {
+                tls,
+                ..Destination::new(format!("node/{node}"), address, app_protocol, Some(node))
+            };
         }
         let pod = self.objects.pod_at(address.ip());
         let name = pod.filter(|_| self.view.from_api).map(|pod| format!("pod/{}", pod.name));
-        Destination::new(name.unwrap_or_default(), address, app_protocol, pod.and_then(|pod| pod.node.as_deref()))
+        Destination::new(
+            name.unwrap_or_default(),
+            address,
+            app_protocol,
+            pod.and_then(|pod| pod.node.as_deref()),
+        )
     }
 
     /// One list for each workload and port.
@@ -171,23 +208,40 @@ impl<'a> Planner<'a> {
         wanted: Option<&PortRef>,
     ) -> Result<Vec<Vec<Destination>>> {
         // Of a namespace's pods, only those that declare the port are meant, if any do.
-        let declares = |pod: &&Pod| pod.ports.iter().any(|it| wanted.is_some_and(|wanted| wanted.is(it.container_port, &it.name)));
+        let declares = |pod: &&Pod| {
+            pod.ports.iter().any(|it| wanted.is_some_and(|wanted| wanted.is(it.container_port, &it.name)))
+        };
         let is_declared = pods.iter().any(declares);
         let mut by_port: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for pod in pods {
             let label = format!("pod/{}", pod.name);
             let declared = pod.ports.iter().map(ServerPort::from);
             let mut ports: Vec<_> = declared.filter(|&port| self.is_wanted(&label, port, wanted)).collect();
-            if let (true, Some(&PortRef::Number(number))) = (ports.is_empty() && (!is_declared || declares(pod)), wanted) {
+            if let (true, Some(&PortRef::Number(number))) =
+                (ports.is_empty() && (!is_declared || declares(pod)), wanted)
+            {
                 ports = self.undeclared(number);
             }
             for port in ports {
-                let at = |&address| Destination::new(label.clone(), SocketAddr::new(address, port.number), port.app_protocol(), pod.node.as_deref());
-                by_port.entry((Workload::of(pod), port.number, port.proto)).or_default().extend(pod.addresses.iter().map(at));
+                let at = |&address| {
+                    Destination::new(
+                        label.clone(),
+                        SocketAddr::new(address, port.number),
+                        port.app_protocol(),
+                        pod.node.as_deref(),
+                    )
+                };
+                by_port
+                    .entry((Workload::of(pod), port.number, port.proto))
+                    .or_default()
+                    .extend(pod.addresses.iter().map(at));
             }
         }
         let declared = pods.first().map(|pod| ports::describe(&pod.ports)).unwrap_or_default();
-        ensure!(!by_port.is_empty(), "name a port number, as in {reference}:8080; the pod declares {declared}");
+        ensure!(
+            !by_port.is_empty(),
+            "name a port number, as in {reference}:8080; the pod declares {declared}"
+        );
         Ok(by_port.into_values().collect())
     }
 
@@ -198,10 +252,17 @@ impl<'a> Planner<'a> {
             return through_service;
         }
         let node = self.objects.node_at(address.ip());
-        let on_node = self.objects.pods().filter(|pod| node.is_some() && pod.node.as_deref() == node && !pod.host_network);
-        let through_host_port: Vec<_> = on_node.flat_map(|pod| self.host_ports(pod, |_, outer| outer == address.port())).collect();
+        let on_node = self
+            .objects
+            .pods()
+            .filter(|pod| node.is_some() && pod.node.as_deref() == node && !pod.host_network);
+        let through_host_port: Vec<_> =
+            on_node.flat_map(|pod| self.host_ports(pod, |_, outer| outer == address.port())).collect();
         if !through_host_port.is_empty() {
-            return through_host_port.into_iter().map(|it| Destination { address, role: Role::HostPort, ..it }).collect();
+            return through_host_port
+                .into_iter()
+                .map(|it| Destination { address, role: Role::HostPort, ..it })
+                .collect();
         }
         let declared = self.objects.pod_at(address.ip()).into_iter().flat_map(|pod| &pod.ports);
         let mut ports: Vec<_> = declared.map(ServerPort::from).collect();
@@ -233,6 +294,9 @@ impl<'a> Planner<'a> {
 
     pub(super) fn kubelet_destination(&self, node: &Node, tls: TlsCheck) -> Option<Destination> {
         let (name, address) = (&node.name, SocketAddr::new(*node.addresses.first()?, node.kubelet_port()));
-        Some(Destination { tls, ..Destination::new(format!("node/{name}"), address, AppProtocol::Tls, Some(name)) })
+        Some(Destination {
+            tls,
+            ..Destination::new(format!("node/{name}"), address, AppProtocol::Tls, Some(name))
+        })
     }
 }

@@ -6,7 +6,9 @@ use super::Planner;
 use super::clients::Clients;
 use super::names::NamedServer;
 use crate::cluster::target::Url;
-use podpath_analysis::diagnose::check::{AppProtocol, Client, Defect, Destination, TargetObject, TlsCheck, Trust};
+use podpath_analysis::diagnose::check::{
+    AppProtocol, Client, Defect, Destination, TargetObject, TlsCheck, Trust,
+};
 use podpath_analysis::kubernetes::{ApiService, ExtensionServer, Flags, Name, Node, PortRef, Webhook};
 
 /// How the API server connects to kubelets and pods.
@@ -24,7 +26,9 @@ impl<'a> Planner<'a> {
     pub(super) fn webhooks(&self, name: Option<&str>) -> Vec<&'a Webhook> {
         let mut webhooks = Vec::new();
         for configuration in self.objects.webhook_configurations() {
-            let is_named = |webhook: &&Webhook| name.is_none_or(|name| webhook.name == name || configuration.name == name);
+            let is_named = |webhook: &&Webhook| {
+                name.is_none_or(|name| webhook.name == name || configuration.name == name)
+            };
             webhooks.extend(configuration.webhooks.iter().filter(is_named));
         }
         webhooks
@@ -41,7 +45,9 @@ impl<'a> Planner<'a> {
         let Some(server) = &service.server else { return Ok(Vec::new()) };
         let target = format!("apiservice/{}", service.name);
         if let Some(reason) = &service.unavailable {
-            self.note(format!("The API server reported {target} as unavailable ({reason}) when the check began."));
+            self.note(format!(
+                "The API server reported {target} as unavailable ({reason}) when the check began."
+            ));
         }
         let trust = match service.skips_verification {
             true => Trust::Anything(format!("{target} has insecureSkipTLSVerify")),
@@ -50,7 +56,12 @@ impl<'a> Planner<'a> {
         self.extension_server(&target, server, trust)
     }
 
-    fn extension_server(&mut self, target: &str, server: &ExtensionServer, trust: Trust) -> Result<Vec<Destination>> {
+    fn extension_server(
+        &mut self,
+        target: &str,
+        server: &ExtensionServer,
+        trust: Trust,
+    ) -> Result<Vec<Destination>> {
         let group = format!("API server → {target}");
         let called = |host: &str, port: u16, expected: String| NamedServer {
             authority: expected.clone(),
@@ -60,8 +71,13 @@ impl<'a> Planner<'a> {
         };
         let named = match server {
             ExtensionServer::Service(name, port) => {
-                let external = self.objects.service(name).and_then(|service| service.external_name.as_deref());
-                let server = called(external.unwrap_or_default(), *port, format!("{}.{}.svc", name.name, name.namespace));
+                let external =
+                    self.objects.service(name).and_then(|service| service.external_name.as_deref());
+                let server = called(
+                    external.unwrap_or_default(),
+                    *port,
+                    format!("{}.{}.svc", name.name, name.namespace),
+                );
                 if external.is_none() {
                     return self.extension_service(&group, target, name, &server);
                 }
@@ -81,22 +97,38 @@ impl<'a> Planner<'a> {
         Ok(Vec::new())
     }
 
-    fn extension_service(&mut self, group: &str, target: &str, name: &Name, server: &NamedServer) -> Result<Vec<Destination>> {
-        let mut destinations = self.service_destinations(name, Some(&PortRef::Number(server.port))).unwrap_or_else(|error| {
-            self.plan.log.add_defect(Defect::new(target, format!("It calls svc/{name}:{}, but {error}.", server.port)));
-            Vec::new()
-        });
+    fn extension_service(
+        &mut self,
+        group: &str,
+        target: &str,
+        name: &Name,
+        server: &NamedServer,
+    ) -> Result<Vec<Destination>> {
+        let mut destinations =
+            self.service_destinations(name, Some(&PortRef::Number(server.port))).unwrap_or_else(|error| {
+                self.plan.log.add_defect(Defect::new(
+                    target,
+                    format!("It calls svc/{name}:{}, but {error}.", server.port),
+                ));
+                Vec::new()
+            });
         server.apply(&mut destinations);
         self.called_by_api_server(group, destinations)
     }
 
-    pub(super) fn called_by_api_server(&mut self, group: &str, mut destinations: Vec<Destination>) -> Result<Vec<Destination>> {
+    pub(super) fn called_by_api_server(
+        &mut self,
+        group: &str,
+        mut destinations: Vec<Destination>,
+    ) -> Result<Vec<Destination>> {
         let is_rancher = || self.objects.nodes().any(Node::is_rancher);
-        let dials_pods = self.api_server_flags().map_or_else(is_rancher, |it| it.is_on(Flags::AGGREGATOR_ROUTING));
+        let dials_pods =
+            self.api_server_flags().map_or_else(is_rancher, |it| it.is_on(Flags::AGGREGATOR_ROUTING));
         if dials_pods && self.request.from.is_empty() {
             destinations.retain(|it| !matches!(it.object(), Some(TargetObject::Service(_))));
         }
-        let on_nodes: Vec<_> = destinations.iter().filter_map(|it| Some((Client::host(it.node.as_ref()?), it))).collect();
+        let on_nodes: Vec<_> =
+            destinations.iter().filter_map(|it| Some((Client::host(it.node.as_ref()?), it))).collect();
         match self.egress() {
             Egress::Tunnelled(port) if self.request.from.is_empty() && !on_nodes.is_empty() => {
                 for (client, destination) in on_nodes {
@@ -117,14 +149,25 @@ impl<'a> Planner<'a> {
             let mut published = objects.api_server_endpoints().map(|endpoint| endpoint.address);
             let address = published.find(|&it| objects.node_at(it) == Some(name));
             let address = address.or(objects.node(name)?.addresses.first().copied())?;
-            Some(Destination::new(format!("node/{name}"), (address, port).into(), AppProtocol::Tls, Some(name)))
+            Some(Destination::new(
+                format!("node/{name}"),
+                (address, port).into(),
+                AppProtocol::Tls,
+                Some(name),
+            ))
         };
         // A server that advertises another address than its node's is known only by that.
         let others = objects.api_server_endpoints().filter(|it| objects.node_at(it.address).is_none());
-        let others: Vec<_> = others.map(|it| Destination::new(String::new(), (it.address, port).into(), AppProtocol::Tls, None)).collect();
-        let is_published = |it: &Destination| objects.api_server_endpoints().any(|own| own.address == it.address.ip());
+        let others: Vec<_> = others
+            .map(|it| Destination::new(String::new(), (it.address, port).into(), AppProtocol::Tls, None))
+            .collect();
+        let is_published =
+            |it: &Destination| objects.api_server_endpoints().any(|own| own.address == it.address.ip());
         let servers = objects.api_server_nodes().into_iter().filter_map(server);
-        let servers: Vec<_> = servers.filter(|it| others.is_empty() || is_published(it)).chain(others.iter().cloned()).collect();
+        let servers: Vec<_> = servers
+            .filter(|it| others.is_empty() || is_published(it))
+            .chain(others.iter().cloned())
+            .collect();
         self.connect("Agents → servers' tunnel port", clients, &servers)
     }
 

@@ -54,7 +54,11 @@ impl Planner<'_> {
         let nodes: Vec<_> = self.sample_nodes().into_iter().collect();
         let ends = |name: &&str| {
             let addresses = self.objects.node(name).into_iter().flat_map(|node| &node.tunnel_addresses);
-            addresses.map(|&it| Destination::new(format!("node/{name}"), (it, 0).into(), AppProtocol::Echo, Some(name))).collect()
+            addresses
+                .map(|&it| {
+                    Destination::new(format!("node/{name}"), (it, 0).into(), AppProtocol::Echo, Some(name))
+                })
+                .collect()
         };
         let ends: Vec<Vec<Destination>> = nodes.iter().map(ends).collect();
         if nodes.len() > MAX_PEERS + 1 {
@@ -70,7 +74,8 @@ impl Planner<'_> {
         for client in self.clients(Clients::Nodes, &[])? {
             let own = nodes.iter().position(|name| *name == client.node).unwrap_or_default();
             let following = ends.iter().cycle().skip(own).take(nodes.len().min(MAX_PEERS + 1)).flatten();
-            let peers: Vec<_> = following.filter(|it| it.node.as_ref() != Some(&client.node)).cloned().collect();
+            let peers: Vec<_> =
+                following.filter(|it| it.node.as_ref() != Some(&client.node)).cloned().collect();
             self.connect_from("Tunnel between nodes", &client, &peers)?;
         }
         Ok(())
@@ -86,9 +91,14 @@ impl Planner<'_> {
         };
         self.supervisors(port, Clients::Nodes)?;
         for (node, kubelet) in kubelets {
-            let bound = node.args.as_ref().and_then(|args| args.bind_address.as_ref()?.parse::<IpAddr>().ok());
+            let bound =
+                node.args.as_ref().and_then(|args| args.bind_address.as_ref()?.parse::<IpAddr>().ok());
             let address = bound.filter(|it| !it.is_unspecified()).unwrap_or(Ipv4Addr::LOCALHOST.into());
-            let own = Destination { name: "its own kubelet".to_owned(), address: (address, node.kubelet_port()).into(), ..kubelet };
+            let own = Destination {
+                name: "its own kubelet".to_owned(),
+                address: (address, node.kubelet_port()).into(),
+                ..kubelet
+            };
             if self.can_run_on(&node.name) {
                 self.connect_from("Agents → kubelets", &Client::host(&node.name), &[own])?;
             }
@@ -104,7 +114,8 @@ impl Planner<'_> {
         let tls = TlsCheck { hosts, trust: self.cluster_trust() };
         let mut destinations = self.service_destinations(&service.name, None)?;
         for destination in &mut destinations {
-            (destination.app_protocol, destination.host, destination.tls) = (AppProtocol::Tls, None, tls.clone());
+            (destination.app_protocol, destination.host, destination.tls) =
+                (AppProtocol::Tls, None, tls.clone());
         }
         self.connect("Nodes → API server", Clients::Nodes, &destinations)
     }
@@ -112,7 +123,9 @@ impl Planner<'_> {
     /// Each member calls the others on both ports. A server without etcd calls the members as a client.
     fn etcd(&mut self) -> Result<()> {
         let objects = self.objects;
-        let pods = objects.pods_in("kube-system").filter(|pod| pod.host_network && pod.labels.get("component") == Some("etcd"));
+        let pods = objects
+            .pods_in("kube-system")
+            .filter(|pod| pod.host_network && pod.labels.get("component") == Some("etcd"));
         let mut members: BTreeSet<&str> = pods.filter_map(|pod| pod.node.as_deref()).collect();
         members.extend(objects.nodes().filter(|node| node.has_etcd_role).map(|node| node.name.as_str()));
         if members.is_empty() && objects.api_server_nodes().len() > 1 {
@@ -120,11 +133,22 @@ impl Planner<'_> {
         }
         let servers: BTreeSet<&str> = objects.api_server_nodes().union(&members).copied().collect();
         for server in servers {
-            let ports = if members.contains(server) { &[ETCD_CLIENT_PORT, ETCD_PEER_PORT][..] } else { &[ETCD_CLIENT_PORT] };
+            let ports = if members.contains(server) {
+                &[ETCD_CLIENT_PORT, ETCD_PEER_PORT][..]
+            } else {
+                &[ETCD_CLIENT_PORT]
+            };
             let mut destinations = Vec::new();
             for &member in members.iter().filter(|&&member| member != server) {
                 let address = objects.node(member).and_then(|node| node.addresses.first());
-                let at = |&port: &u16| Some(Destination::new(format!("node/{member}"), (*address?, port).into(), AppProtocol::Tls, Some(member)));
+                let at = |&port: &u16| {
+                    Some(Destination::new(
+                        format!("node/{member}"),
+                        (*address?, port).into(),
+                        AppProtocol::Tls,
+                        Some(member),
+                    ))
+                };
                 destinations.extend(ports.iter().filter_map(at));
             }
             if self.can_run_on(server) {

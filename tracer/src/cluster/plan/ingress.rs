@@ -30,19 +30,31 @@ impl<'a> Planner<'a> {
         let all = || self.objects.ingresses();
         let ingress = all().find(|it| it.name == *name);
         let label = format!("ingress/{name}");
-        let ingress = ingress.with_context(|| self.no_such(&label, all().map(|it| format!("ingress/{}", it.name))))?;
+        let ingress =
+            ingress.with_context(|| self.no_such(&label, all().map(|it| format!("ingress/{}", it.name))))?;
         self.plan.log.by_name = true;
         let controllers = self.controllers(ingress);
         if controllers.is_empty() && ingress.addresses.is_empty() && ingress.hostnames.is_empty() {
-            let class = ingress.class.as_ref().map_or("It has no class.".to_owned(), |it| format!("Its class is {it}."));
-            let defect = Defect::new(&label, format!("No controller has taken {label}: it has no address, and none was found."));
+            let class = ingress
+                .class
+                .as_ref()
+                .map_or("It has no class.".to_owned(), |it| format!("Its class is {it}."));
+            let defect = Defect::new(
+                &label,
+                format!("No controller has taken {label}: it has no address, and none was found."),
+            );
             let advice = "Set ingressClassName to a class that `kubectl get ingressclass` lists, or start its controller.";
             self.plan.log.add_defect(Defect { details: vec![class], ..defect.with_fix(advice) });
         } else if controllers.is_empty() {
             self.skip("the controller's connections to the backends: its pods were not found");
         }
-        let sample = self.told_sample_of(controllers.clone(), SAMPLED_CONTROLLERS, "pods of the ingress controller");
-        for route in self.told_sample_of(ingress.routes.iter().collect(), SAMPLED_ROUTES, &format!("routes of {label}")) {
+        let sample =
+            self.told_sample_of(controllers.clone(), SAMPLED_CONTROLLERS, "pods of the ingress controller");
+        for route in self.told_sample_of(
+            ingress.routes.iter().collect(),
+            SAMPLED_ROUTES,
+            &format!("routes of {label}"),
+        ) {
             let (host, path) = (example_host(route), example_path(route));
             let shown = format!("{}{path}", host.as_deref().unwrap_or("*"));
             self.route_entries(&shown, ingress, &controllers, route)?;
@@ -54,7 +66,13 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
-    fn route_entries(&mut self, shown: &str, ingress: &'a Ingress, controllers: &[&'a Pod], route: &IngressRoute) -> Result<()> {
+    fn route_entries(
+        &mut self,
+        shown: &str,
+        ingress: &'a Ingress,
+        controllers: &[&'a Pod],
+        route: &IngressRoute,
+    ) -> Result<()> {
         let mut entries = self.entries(ingress, controllers, route.has_tls)?;
         if entries.is_empty() && !controllers.is_empty() && self.plan.lookups.is_empty() {
             let why = "The ingress controller has no load balancer, node port or hostPort, so nothing outside reaches it.";
@@ -77,18 +95,32 @@ impl<'a> Planner<'a> {
     }
 
     /// Controllers connect to the pods, not to their Service.
-    fn route_backends(&mut self, shown: &str, label: &str, controllers: &[&'a Pod], route: &'a IngressRoute) -> Result<()> {
-        let Some((name, port)) = route.service.as_ref().filter(|_| self.request.expect == Expect::Allowed) else { return Ok(()) };
+    fn route_backends(
+        &mut self,
+        shown: &str,
+        label: &str,
+        controllers: &[&'a Pod],
+        route: &'a IngressRoute,
+    ) -> Result<()> {
+        let Some((name, port)) = route.service.as_ref().filter(|_| self.request.expect == Expect::Allowed)
+        else {
+            return Ok(());
+        };
         if self.objects.service(name).is_some_and(|service| service.external_name.is_some()) {
             self.skip(format!("the backend of {shown}, which is an ExternalName"));
             return Ok(());
         }
         let mut backends = self.service_destinations(name, Some(port)).unwrap_or_else(|error| {
-            self.plan.log.add_defect(Defect::new(label, format!("{shown} leads to svc/{name}:{port}, but {error}.")));
+            self.plan
+                .log
+                .add_defect(Defect::new(label, format!("{shown} leads to svc/{name}:{port}, but {error}.")));
             Vec::new()
         });
         let speaks_http_2 = self.objects.service(name).is_some_and(|service| {
-            service.ports.iter().any(|own| port.is(own.port, &own.name) && ServerPort::from(own).needs_http_2())
+            service
+                .ports
+                .iter()
+                .any(|own| port.is(own.port, &own.name) && ServerPort::from(own).needs_http_2())
         });
         backends.retain(|it| it.node.is_some() || !it.name.starts_with("svc/"));
         for backend in &mut backends {
@@ -97,7 +129,8 @@ impl<'a> Planner<'a> {
                 true => AppProtocol::Https,
                 false => AppProtocol::Http,
             };
-            backend.http = (!speaks_http_2).then(|| HttpCheck { path: example_path(route), expected_status: None });
+            backend.http =
+                (!speaks_http_2).then(|| HttpCheck { path: example_path(route), expected_status: None });
             backend.tls = unverified("an ingress controller mostly does not".to_owned());
             (backend.host, backend.role) = (example_host(route), Role::IngressBackend);
         }
@@ -109,16 +142,21 @@ impl<'a> Planner<'a> {
     fn controllers(&self, ingress: &Ingress) -> Vec<&'a Pod> {
         let objects = self.objects;
         let has_its_address = |service: &&Service| {
-            service.external_addresses.iter().any(|it| ingress.addresses.contains(it) && objects.node_at(*it).is_none())
+            service
+                .external_addresses
+                .iter()
+                .any(|it| ingress.addresses.contains(it) && objects.node_at(*it).is_none())
                 || service.external_hostnames.iter().any(|it| ingress.hostnames.contains(it))
         };
         let backends = objects.services().filter(has_its_address).flat_map(|it| objects.slices_of(&it.name));
-        let names: BTreeSet<&Name> = backends.flat_map(|slice| &slice.backends).filter_map(|it| it.pod.as_ref()).collect();
+        let names: BTreeSet<&Name> =
+            backends.flat_map(|slice| &slice.backends).filter_map(|it| it.pod.as_ref()).collect();
         let is_running = |pod: &&Pod| !pod.addresses.is_empty() && !pod.terminating;
         if !names.is_empty() {
             return names.into_iter().filter_map(|name| objects.pod(name)).filter(is_running).collect();
         }
-        let is_its = |name: &str, is_default| ingress.class.as_deref().map_or(is_default, |class| class == name);
+        let is_its =
+            |name: &str, is_default| ingress.class.as_deref().map_or(is_default, |class| class == name);
         let class = objects.ingress_classes().find(|class| is_its(&class.name, class.is_default));
         let controller = class.map(|class| class.controller.as_str()).or(ingress.class.as_deref());
         let known = CONTROLLERS.iter().filter(|(word, _)| controller.is_none_or(|it| it.contains(word)));
@@ -127,17 +165,27 @@ impl<'a> Planner<'a> {
     }
 
     /// Every way into the controller, each address once.
-    fn entries(&mut self, ingress: &'a Ingress, controllers: &[&'a Pod], is_https: bool) -> Result<Vec<Destination>> {
+    fn entries(
+        &mut self,
+        ingress: &'a Ingress,
+        controllers: &[&'a Pod],
+        is_https: bool,
+    ) -> Result<Vec<Destination>> {
         let (number, names) = if is_https { (443, ["https", "websecure"]) } else { (80, ["http", "web"]) };
         let is_wanted = |port: ServerPort<'_>, outer: u16| outer == number || names.contains(&port.name);
         let mut entries = Vec::new();
         let selects = |service: &&Service| {
-            let is_its = |pod: &&Pod| pod.name.namespace == service.name.namespace && pod.labels.includes(&service.selector);
+            let is_its = |pod: &&Pod| {
+                pod.name.namespace == service.name.namespace && pod.labels.includes(&service.selector)
+            };
             !service.selector.is_empty() && controllers.iter().any(is_its)
         };
         for service in self.objects.services().filter(selects) {
-            let is_admission = service.ports.iter().all(|port| port.node_port.is_none()) && service.external_addresses.is_empty();
-            for port in service.ports.iter().filter(|&port| !is_admission && is_wanted(port.into(), port.port)) {
+            let is_admission = service.ports.iter().all(|port| port.node_port.is_none())
+                && service.external_addresses.is_empty();
+            for port in
+                service.ports.iter().filter(|&port| !is_admission && is_wanted(port.into(), port.port))
+            {
                 entries.extend(self.service_entries(service, port)?);
             }
         }
@@ -166,7 +214,8 @@ impl<'a> Planner<'a> {
 fn is_controller(pod: &Pod, words: &[&str]) -> bool {
     let labels = NAME_LABELS.iter().filter_map(|key| pod.labels.get(key));
     let mut names = labels.chain(pod.images.iter().map(|image| image.name.as_str()));
-    let is_helper = pod.name.name.starts_with("svclb-") || pod.labels.get("app.kubernetes.io/component") == Some("default-backend");
+    let is_helper = pod.name.name.starts_with("svclb-")
+        || pod.labels.get("app.kubernetes.io/component") == Some("default-backend");
     !pod.ports.is_empty() && !is_helper && names.any(|name| words.iter().any(|word| name.contains(word)))
 }
 

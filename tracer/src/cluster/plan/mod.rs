@@ -26,7 +26,9 @@ use super::connect::CLUSTER_BUNDLE;
 use super::protocol::Lookup;
 use super::view::ClusterView;
 use super::{Request, proxy};
-use podpath_analysis::diagnose::check::{Attempt, Client, ClientResult, ConnectOutcome, Destination, Log, Trust};
+use podpath_analysis::diagnose::check::{
+    Attempt, Client, ClientResult, ConnectOutcome, Destination, Log, Trust,
+};
 use podpath_analysis::kubernetes::{Name, Node, Objects, Pod, Reference, Workload, WorkloadKind, suggestion};
 use podpath_analysis::policy::reach::{Evaluator, Reach};
 use podpath_analysis::prose::number;
@@ -54,7 +56,11 @@ pub struct CheckPlan {
 }
 
 /// `reachable` holds the only nodes that podpath can run on, where it can't run on all.
-pub fn plan(request: &Request, view: &ClusterView, reachable: Option<&BTreeSet<String>>) -> Result<CheckPlan> {
+pub fn plan(
+    request: &Request,
+    view: &ClusterView,
+    reachable: Option<&BTreeSet<String>>,
+) -> Result<CheckPlan> {
     let log = Log {
         target: request.target.as_ref().map(ToString::to_string).unwrap_or_default(),
         expect: request.expect,
@@ -150,15 +156,26 @@ impl<'a> Planner<'a> {
 
     fn add_untried(&mut self, group: &str, client: &Client, destination: Destination, why: String) {
         let seen = ClientResult::only(ConnectOutcome::NotTried(why));
-        self.plan.log.attempts.push(Attempt { group: group.into(), client: client.clone(), destination, seen });
+        self.plan.log.attempts.push(Attempt {
+            group: group.into(),
+            client: client.clone(),
+            destination,
+            seen,
+        });
     }
 
     /// A pod that has an address.
     fn pod(&self, name: &Name) -> Result<&'a Pod> {
         let reference = Reference::Workload(Workload { kind: WorkloadKind::Pod, name: name.clone() });
         let pod = self.objects.pod(name).with_context(|| self.not_found(&reference))?;
-        ensure!(!pod.is_finished(), "the pod {name} has finished, and has no address any more; name a running pod");
-        let why = pod.not_ready.as_ref().map_or("; `kubectl describe` shows why".to_owned(), |why| format!(": it {why}"));
+        ensure!(
+            !pod.is_finished(),
+            "the pod {name} has finished, and has no address any more; name a running pod"
+        );
+        let why = pod
+            .not_ready
+            .as_ref()
+            .map_or("; `kubectl describe` shows why".to_owned(), |why| format!(": it {why}"));
         ensure!(!pod.addresses.is_empty(), "the pod {name} has no address yet{why}");
         Ok(pod)
     }
@@ -176,14 +193,20 @@ impl<'a> Planner<'a> {
     }
 
     fn not_found(&self, reference: &Reference) -> String {
-        if self.view.from_api { reference.not_found(self.objects) } else { self.no_such(&reference.to_string(), []) }
+        if self.view.from_api {
+            reference.not_found(self.objects)
+        } else {
+            self.no_such(&reference.to_string(), [])
+        }
     }
 
     /// `asked` and the `others` are as in `webhook/NAME`.
     fn no_such(&self, asked: &str, others: impl IntoIterator<Item = String>) -> String {
         match self.view.from_api {
             true => format!("there is no {asked}{}", suggestion(asked, others)),
-            false => format!("cannot look up {asked} without the API server; name an ADDR:PORT or node/NAME:PORT"),
+            false => {
+                format!("cannot look up {asked} without the API server; name an ADDR:PORT or node/NAME:PORT")
+            }
         }
     }
 

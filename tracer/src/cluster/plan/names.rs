@@ -76,16 +76,23 @@ impl<'a> Planner<'a> {
     /// Only pods resolve the cluster's names.
     fn clients_of_name(&mut self, host: &str, port: u16) -> Result<BTreeSet<Client>> {
         let service = self.service_named(host);
-        let is_clusters = service.is_some() || host.trim_end_matches('.').split('.').skip(2).any(|label| label == "svc");
+        let is_clusters =
+            service.is_some() || host.trim_end_matches('.').split('.').skip(2).any(|label| label == "svc");
         if !self.request.from.is_empty() || !is_clusters {
             let is_short = |it: &&Service| it.name.name == host && self.objects.node(host).is_none();
-            if let Some(Service { name, .. }) = self.objects.services().find(is_short).filter(|_| self.request.from.is_empty()) {
-                bail!("{host} resolves only in a pod of its namespace; add --from pod/{}/NAME, or check svc/{name}", name.namespace);
+            if let Some(Service { name, .. }) =
+                self.objects.services().find(is_short).filter(|_| self.request.from.is_empty())
+            {
+                bail!(
+                    "{host} resolves only in a pod of its namespace; add --from pod/{}/NAME, or check svc/{name}",
+                    name.namespace
+                );
             }
             return self.clients(Clients::Nodes, &[]);
         }
         let frontends = service.into_iter().flat_map(|it| it.cluster_addresses.first());
-        let destinations: Vec<_> = frontends.flat_map(|&it| self.address_destinations((it, port).into())).collect();
+        let destinations: Vec<_> =
+            frontends.flat_map(|&it| self.address_destinations((it, port).into())).collect();
         let mut pods = self.allowed_pods(&destinations);
         if pods.is_empty() {
             pods = self.usable_pods().collect();
@@ -93,19 +100,28 @@ impl<'a> Planner<'a> {
         }
         pods.retain(|pod| pod.uses_cluster_dns);
         ensure!(!pods.is_empty(), "{host} resolves only in a pod, and no running pod uses the cluster's DNS");
-        self.note(format!("Only pods resolve {host}, so it was tested from some; --from pod/NS/NAME names others."));
+        self.note(format!(
+            "Only pods resolve {host}, so it was tested from some; --from pod/NS/NAME names others."
+        ));
         Ok(pods.into_iter().take(MAX_CLIENTS).map(pod_client).collect())
     }
 
     /// As in `web.shop` or `web.shop.svc.cluster.local`.
     fn service_named(&self, host: &str) -> Option<&'a Service> {
         match host.split('.').collect::<Vec<_>>()[..] {
-            [name, namespace] | [name, namespace, "svc", ..] => self.objects.service(&Name::new(namespace, name)),
+            [name, namespace] | [name, namespace, "svc", ..] => {
+                self.objects.service(&Name::new(namespace, name))
+            }
             _ => None,
         }
     }
 
-    pub(super) fn connect_by_name(&mut self, group: &str, client: &Client, server: &NamedServer) -> Result<()> {
+    pub(super) fn connect_by_name(
+        &mut self,
+        group: &str,
+        client: &Client,
+        server: &NamedServer,
+    ) -> Result<()> {
         let (addresses, dns_ms) = match server.host.parse::<IpAddr>() {
             Ok(address) => (vec![address], None),
             Err(_) => match self.look_up(client, &server.host)? {
@@ -117,15 +133,20 @@ impl<'a> Planner<'a> {
                 }
             },
         };
-        for address in self.told_sample_of(addresses, MAX_ADDRESSES, &format!("addresses of {}", server.host)) {
+        for address in self.told_sample_of(addresses, MAX_ADDRESSES, &format!("addresses of {}", server.host))
+        {
             let address = SocketAddr::new(address, server.port);
-            let mut destinations =
-                if client.is_outside { self.outside_address(address) } else { self.address_destinations(address) };
+            let mut destinations = if client.is_outside {
+                self.outside_address(address)
+            } else {
+                self.address_destinations(address)
+            };
             server.apply(&mut destinations);
             self.apply_flags(&mut destinations);
             let planned = self.plan.log.attempts.len();
             self.connect_from(group, client, &destinations)?;
-            let called = self.plan.log.attempts[planned..].iter_mut().filter(|it| it.destination.address == address);
+            let called =
+                self.plan.log.attempts[planned..].iter_mut().filter(|it| it.destination.address == address);
             called.for_each(|attempt| attempt.seen.steps.dns_ms = dns_ms);
         }
         Ok(())
@@ -134,12 +155,17 @@ impl<'a> Planner<'a> {
     /// Keeps the target in the matrix, and the check from passing.
     fn unresolved(&mut self, group: &str, client: &Client, server: &NamedServer, why: String) {
         let guess = ServerPort::unnamed(server.port, Proto::TCP).app_protocol();
-        let nowhere = Destination::new(String::new(), (Ipv4Addr::UNSPECIFIED, server.port).into(), guess, None);
+        let nowhere =
+            Destination::new(String::new(), (Ipv4Addr::UNSPECIFIED, server.port).into(), guess, None);
         self.add_untried(group, client, Destination { host: Some(server.authority.clone()), ..nowhere }, why);
     }
 
     /// None until the client has been asked. The lookup is also planned, to be traced.
-    pub(super) fn look_up(&mut self, client: &Client, name: &str) -> Result<Option<Result<&'a Resolution, String>>> {
+    pub(super) fn look_up(
+        &mut self,
+        client: &Client,
+        name: &str,
+    ) -> Result<Option<Result<&'a Resolution, String>>> {
         let resolution = match self.resolution(client, Some(name)) {
             None => return Ok(None),
             Some(Err(why)) => return Ok(Some(Err(why.clone()))),
@@ -147,16 +173,25 @@ impl<'a> Planner<'a> {
         };
         let who = client.name();
         if resolution.is_from_hosts_file {
-            self.note(format!("{who} has {name} in its hosts file, as {}, and so asks no name server.", resolution.addresses[0]));
+            self.note(format!(
+                "{who} has {name} in its hosts file, as {}, and so asks no name server.",
+                resolution.addresses[0]
+            ));
         } else if client.is_outside && resolution.addresses.is_empty() {
             let defect = Defect::new(name, format!("This machine can't resolve {name}."));
-            self.plan.log.add_defect(defect.with_fix("Correct the name, or check this machine's DNS and VPN."));
+            self.plan
+                .log
+                .add_defect(defect.with_fix("Correct the name, or check this machine's DNS and VPN."));
         } else {
             for &nameserver in &resolution.nameservers {
                 self.ask_resolver(client, resolution.lookup(name, nameserver))?;
             }
-            if let ([first, _, ..], false) = (resolution.nameservers.as_slice(), resolution.addresses.is_empty()) {
-                self.note(format!("{who} resolves {name} only after its first name server, {first}, has failed."));
+            if let ([first, _, ..], false) =
+                (resolution.nameservers.as_slice(), resolution.addresses.is_empty())
+            {
+                self.note(format!(
+                    "{who} resolves {name} only after its first name server, {first}, has failed."
+                ));
             }
         }
         let failure = || format!("{name} did not resolve for {who}");
@@ -207,7 +242,9 @@ impl<'a> Planner<'a> {
         let destination = match self.request.dns_name.as_ref().or(own_name.as_ref()) {
             Some(name) => resolution.lookup(name, nameserver),
             None => {
-                self.note(format!("The search path of {who} is not the cluster's, so it can't use a Service's short name."));
+                self.note(format!(
+                    "The search path of {who} is not the cluster's, so it can't use a Service's short name."
+                ));
                 Destination { question: None, search: Vec::new(), ..resolution.lookup(".", nameserver) }
             }
         };
@@ -231,16 +268,27 @@ impl<'a> Planner<'a> {
     /// Keeps the first request of a named pod that a proxy might take.
     pub(super) fn note_web_request(&mut self, client: &Client, destination: &Destination) {
         let is_web = matches!(destination.app_protocol, AppProtocol::Http | AppProtocol::Https);
-        let Some(pod) = client.pod.clone().filter(|_| is_web && destination.role != Role::IngressBackend) else { return };
-        let authority = destination.host.as_deref().and_then(|host| host.parse::<http::uri::Authority>().ok());
+        let Some(pod) = client.pod.clone().filter(|_| is_web && destination.role != Role::IngressBackend)
+        else {
+            return;
+        };
+        let authority =
+            destination.host.as_deref().and_then(|host| host.parse::<http::uri::Authority>().ok());
         let host = match (authority, destination.object()) {
-            (_, Some(TargetObject::Service(name))) if !self.plan.log.by_name && let Some((namespace, name)) = name.split_once('/') => {
+            (_, Some(TargetObject::Service(name)))
+                if !self.plan.log.by_name
+                    && let Some((namespace, name)) = name.split_once('/') =>
+            {
                 format!("{name}.{namespace}.svc.{}", self.cluster_domain())
             }
             (Some(authority), _) => authority.host().trim_matches(['[', ']']).to_owned(),
             (None, _) => destination.address.ip().to_string(),
         };
-        let request = proxy::Request { is_https: destination.app_protocol.has_tls(), host, port: destination.address.port() };
+        let request = proxy::Request {
+            is_https: destination.app_protocol.has_tls(),
+            host,
+            port: destination.address.port(),
+        };
         self.plan.web_requests.entry(pod).or_insert(request);
     }
 }

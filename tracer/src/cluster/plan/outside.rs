@@ -11,9 +11,15 @@ use podpath_analysis::kubernetes::{Pod, PortRef, Service, ServiceFault, ServiceP
 use podpath_analysis::prose::list;
 
 impl<'a> Planner<'a> {
-    pub(super) fn service_from_here(&mut self, group: &str, service: &'a Service, wanted: Option<&PortRef>) -> Result<()> {
+    pub(super) fn service_from_here(
+        &mut self,
+        group: &str,
+        service: &'a Service,
+        wanted: Option<&PortRef>,
+    ) -> Result<()> {
         let (label, ports) = (format!("svc/{}", service.name), self.wanted_ports(service, wanted)?);
-        let is_exposed = !service.external_addresses.is_empty() || ports.iter().any(|port| port.node_port.is_some());
+        let is_exposed =
+            !service.external_addresses.is_empty() || ports.iter().any(|port| port.node_port.is_some());
         ensure!(
             is_exposed || service.is_load_balancer,
             "{label} has no node port and no external address, so nothing outside can call it; leave --from here out"
@@ -29,14 +35,22 @@ impl<'a> Planner<'a> {
             backends.retain(|it| it.node.as_deref().is_some_and(|node| self.can_run_on(node)));
             for backend in backends.into_iter().filter(|_| self.request.expect == Expect::Allowed) {
                 let own_node = Client::host(backend.node.as_deref().unwrap_or_default());
-                self.connect_from(&format!("The backends of {label}, each from its own node"), &own_node, &[backend])?;
+                self.connect_from(
+                    &format!("The backends of {label}, each from its own node"),
+                    &own_node,
+                    &[backend],
+                )?;
             }
         }
         Ok(())
     }
 
     /// The load balancer's addresses, and the port on each node that should serve it.
-    pub(super) fn service_entries(&mut self, service: &'a Service, port: &'a ServicePort) -> Result<Vec<Destination>> {
+    pub(super) fn service_entries(
+        &mut self,
+        service: &'a Service,
+        port: &'a ServicePort,
+    ) -> Result<Vec<Destination>> {
         let (label, app_protocol) = (format!("svc/{}", service.name), ServerPort::from(port).app_protocol());
         let mut addresses = service.external_addresses.clone();
         for hostname in &service.external_hostnames {
@@ -44,14 +58,20 @@ impl<'a> Planner<'a> {
             addresses.extend(resolved.into_iter().flat_map(|it| &it.addresses));
         }
         let has_balancer = !addresses.is_empty() && service.is_load_balancer;
-        if service.is_load_balancer && service.external_addresses.is_empty() && service.external_hostnames.is_empty() {
+        if service.is_load_balancer
+            && service.external_addresses.is_empty()
+            && service.external_hostnames.is_empty()
+        {
             self.plan.log.add_defect(Defect::of_service(&label, ServiceFault::without_address(service)));
         }
         let mut entries = Vec::new();
         for address in addresses {
             let node = self.objects.node_at(address);
             let entry = Destination::new(label.clone(), (address, port.port).into(), app_protocol, node);
-            entries.push(Destination { role: if node.is_some() { Role::Server } else { Role::LoadBalancer }, ..entry });
+            entries.push(Destination {
+                role: if node.is_some() { Role::Server } else { Role::LoadBalancer },
+                ..entry
+            });
         }
         let nodes = self.serving_nodes(service, port);
         for node in nodes.into_iter().filter(|_| port.node_port.is_some()) {
@@ -70,8 +90,9 @@ impl<'a> Planner<'a> {
         self.plan.nodes.extend(nodes.iter().map(|&node| node.to_owned()));
         let own = self.nodes_with_backends(service, port);
         nodes.extend(self.sample_of(own.clone(), super::destinations::SAMPLED_ENDPOINTS));
-        let (serving, idle): (Vec<_>, Vec<_>) =
-            nodes.into_iter().partition(|node| !service.external_local || own.is_empty() || own.contains(node));
+        let (serving, idle): (Vec<_>, Vec<_>) = nodes
+            .into_iter()
+            .partition(|node| !service.external_local || own.is_empty() || own.contains(node));
         if !idle.is_empty() {
             self.note(format!(
                 "svc/{} has externalTrafficPolicy: Local, so nodes without a backend ({}) drop its traffic by design. \
@@ -84,7 +105,12 @@ impl<'a> Planner<'a> {
     }
 
     fn nodes_with_backends(&self, service: &'a Service, port: &'a ServicePort) -> Vec<&'a str> {
-        let mut nodes: Vec<_> = self.objects.endpoints(&service.name, port).filter(|it| it.ready).filter_map(|it| it.node).collect();
+        let mut nodes: Vec<_> = self
+            .objects
+            .endpoints(&service.name, port)
+            .filter(|it| it.ready)
+            .filter_map(|it| it.node)
+            .collect();
         nodes.sort_unstable();
         nodes.dedup();
         nodes
@@ -92,14 +118,17 @@ impl<'a> Planner<'a> {
 
     /// A load balancer sends nothing to a node that does not answer 200 there.
     fn health_checks(&mut self, service: &'a Service, port: &'a ServicePort) -> Result<()> {
-        let Some(health_port) = service.health_check_node_port.filter(|_| self.request.expect == Expect::Allowed) else {
+        let Some(health_port) =
+            service.health_check_node_port.filter(|_| self.request.expect == Expect::Allowed)
+        else {
             return Ok(());
         };
-        let nodes = self.sample_of(self.nodes_with_backends(service, port), super::destinations::SAMPLED_ENDPOINTS);
+        let nodes =
+            self.sample_of(self.nodes_with_backends(service, port), super::destinations::SAMPLED_ENDPOINTS);
         let check = |node: &str| {
             let destination = self.on_node(node, health_port, &format!("node/{node}"), AppProtocol::Http)?;
             let http = Some(HttpCheck { path: "/healthz".to_owned(), expected_status: Some(200) });
-            Some(Destination { name: format!("node/{node}"), http, role: Role::BehindLoadBalancer, ..destination })
+            Some(Destination { http, role: Role::BehindLoadBalancer, ..destination })
         };
         let checks: Vec<_> = nodes.into_iter().filter_map(check).collect();
         self.connect_from("The load balancer's health checks", &Client::here(), &checks)?;
@@ -110,8 +139,9 @@ impl<'a> Planner<'a> {
     /// At the address by which outsiders know the node.
     fn on_node(&self, name: &str, port: u16, label: &str, app_protocol: AppProtocol) -> Option<Destination> {
         let node = self.objects.node(name)?;
-        let address = node.external_address.filter(|_| self.is_from_here()).or(node.addresses.first().copied())?;
-        Some(Destination::new(format!("{label} on {name}"), (address, port).into(), app_protocol, Some(name)))
+        let address =
+            node.external_address.filter(|_| self.is_from_here()).or(node.addresses.first().copied())?;
+        Some(Destination::new(label.to_owned(), (address, port).into(), app_protocol, Some(name)))
     }
 
     /// A cloud's NAT translates a node's external address before the node sees it.
@@ -125,10 +155,15 @@ impl<'a> Planner<'a> {
     }
 
     /// The pod's ports on its node. `is_wanted` gets the pod's own port, and the node's.
-    pub(super) fn host_ports(&mut self, pod: &'a Pod, is_wanted: impl Fn(ServerPort<'_>, u16) -> bool) -> Vec<Destination> {
+    pub(super) fn host_ports(
+        &mut self,
+        pod: &'a Pod,
+        is_wanted: impl Fn(ServerPort<'_>, u16) -> bool,
+    ) -> Vec<Destination> {
         let mut destinations = Vec::new();
         for port in &pod.ports {
-            let (own, outer) = (ServerPort::from(port), if pod.host_network { port.container_port } else { port.host_port });
+            let (own, outer) =
+                (ServerPort::from(port), if pod.host_network { port.container_port } else { port.host_port });
             if outer == 0 || !self.can_test(own) || !is_wanted(own, outer) {
                 continue;
             }
@@ -148,8 +183,11 @@ impl<'a> Planner<'a> {
             self.address_destinations(address).into_iter().partition(|it| it.address == address);
         behind.iter().for_each(|backend| self.watch(backend));
         for destination in &mut called {
-            destination.node = destination.node.take().or(self.objects.node_at(address.ip()).map(str::to_owned));
-            if destination.node.is_none() && self.objects.services().any(|it| it.external_addresses.contains(&address.ip())) {
+            destination.node =
+                destination.node.take().or(self.objects.node_at(address.ip()).map(str::to_owned));
+            if destination.node.is_none()
+                && self.objects.services().any(|it| it.external_addresses.contains(&address.ip()))
+            {
                 destination.role = Role::LoadBalancer;
                 let nodes = self.calling_nodes();
                 self.plan.nodes.extend(nodes.into_iter().map(str::to_owned));

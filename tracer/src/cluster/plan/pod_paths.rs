@@ -43,7 +43,9 @@ impl<'a> Planner<'a> {
 
     pub(super) fn pod_paths(&mut self) -> Result<()> {
         if !self.view.from_api {
-            self.skip("pod to pod and pod to Service: without the policies, podpath can't tell what should work");
+            self.skip(
+                "pod to pod and pod to Service: without the policies, podpath can't tell what should work",
+            );
             return Ok(());
         }
         let nodes = self.calling_nodes();
@@ -52,7 +54,8 @@ impl<'a> Planner<'a> {
         if !bare.is_empty() {
             self.skip(format!("the pod network on {}, where no pod has its own address", list(&bare, 4)));
         }
-        let servers = pods.iter().map(|(&node, own)| (node, own.iter().flat_map(|pod| pod_destination(pod)).collect()));
+        let servers =
+            pods.iter().map(|(&node, own)| (node, own.iter().flat_map(|pod| pod_destination(pod)).collect()));
         self.between_nodes("Pod → pod", &pods, &servers.collect())?;
         self.between_nodes("Pod → Service", &pods, &self.candidate_services(&nodes))
     }
@@ -66,7 +69,8 @@ impl<'a> Planner<'a> {
             let backends = self.objects.endpoints(&service.name, port).filter(|it| it.ready);
             let own: BTreeSet<&str> = backends.filter_map(|it| it.node).collect();
             for &node in own.iter().filter_map(|node| nodes.get(node)) {
-                let destination = path_destination(format!("svc/{}", service.name), (address, port.port).into(), None);
+                let destination =
+                    path_destination(format!("svc/{}", service.name), (address, port.port).into(), None);
                 ranked.entry(node).or_default().push((own.len(), destination));
             }
         }
@@ -77,13 +81,21 @@ impl<'a> Planner<'a> {
         ranked.into_iter().map(|(node, all)| (node, best(all))).collect()
     }
 
-    fn between_nodes(&mut self, group: &str, pods: &ByNode<'a, &'a Pod>, servers: &ByNode<'a, Destination>) -> Result<()> {
+    fn between_nodes(
+        &mut self,
+        group: &str,
+        pods: &ByNode<'a, &'a Pod>,
+        servers: &ByNode<'a, Destination>,
+    ) -> Result<()> {
         let mut untested = Vec::new();
         for (&from, own) in pods {
             let clients: Vec<Client> = own.iter().map(|pod| pod_client(pod)).collect();
-            let (before, after): (Vec<_>, Vec<_>) = servers.iter().filter(|(to, _)| **to != from).partition(|(to, _)| **to < from);
+            let (before, after): (Vec<_>, Vec<_>) =
+                servers.iter().filter(|(to, _)| **to != from).partition(|(to, _)| **to < from);
             for (to, destinations) in after.into_iter().chain(before).take(MAX_PEERS) {
-                let mut pairs = destinations.iter().flat_map(|destination| clients.iter().map(move |it| (it, destination)));
+                let mut pairs = destinations
+                    .iter()
+                    .flat_map(|destination| clients.iter().map(move |it| (it, destination)));
                 match pairs.find(|(client, destination)| self.reach(client, destination) == Reach::Allowed) {
                     Some((client, destination)) => {
                         self.watch_backends(destination.address, Proto::TCP);
@@ -102,9 +114,10 @@ impl<'a> Planner<'a> {
 
 fn pod_destination(pod: &Pod) -> Option<Destination> {
     let declared = pod.ports.iter().find(|port| port.protocol.0 == Proto::TCP);
-    let address = SocketAddr::new(*pod.addresses.first()?, declared.map_or(UNDECLARED_PORT, |it| it.container_port));
+    let address =
+        SocketAddr::new(*pod.addresses.first()?, declared.map_or(UNDECLARED_PORT, |it| it.container_port));
     let node = pod.node.as_deref()?;
-    Some(path_destination(format!("pod/{} on {node}", pod.name), address, Some(node)))
+    Some(path_destination(format!("pod/{}", pod.name), address, Some(node)))
 }
 
 fn path_destination(name: String, address: SocketAddr, node: Option<&str>) -> Destination {

@@ -21,19 +21,28 @@ impl<'a> Planner<'a> {
     /// Unknown where a Service's backends differ.
     pub(super) fn reach(&self, client: &Client, destination: &Destination) -> Reach {
         let (called, proto) = (destination.address, destination.app_protocol.proto());
-        let of_node = self.objects.node(&client.node).filter(|_| client.addresses.is_empty() && !client.is_outside);
+        let of_node =
+            self.objects.node(&client.node).filter(|_| client.addresses.is_empty() && !client.is_outside);
         let mut sources = client.addresses.iter().chain(of_node.into_iter().flat_map(|node| &node.addresses));
-        let Some(&source) = sources.find(|it| it.is_ipv4() == called.is_ipv4()).filter(|_| self.view.from_api) else {
+        let Some(&source) =
+            sources.find(|it| it.is_ipv4() == called.is_ipv4()).filter(|_| self.view.from_api)
+        else {
             return Reach::Unknown;
         };
         let ask = |server: SocketAddr, service| {
-            let packet = Packet { proto, source, source_port: None, destination: server.ip(), port: server.port() };
+            let packet =
+                Packet { proto, source, source_port: None, destination: server.ip(), port: server.port() };
             self.evaluator.answer(&Question { packet, service }).result
         };
-        let Some(service) = self.objects.service_at(called.ip(), called.port(), proto) else { return ask(called, None) };
-        let ports = service.ports.iter().filter(|it| it.protocol.0 == proto && [Some(it.port), it.node_port].contains(&Some(called.port())));
+        let Some(service) = self.objects.service_at(called.ip(), called.port(), proto) else {
+            return ask(called, None);
+        };
+        let ports = service.ports.iter().filter(|it| {
+            it.protocol.0 == proto && [Some(it.port), it.node_port].contains(&Some(called.port()))
+        });
         let backends = ports.flat_map(|port| self.objects.endpoints(&service.name, port));
-        let backends = backends.filter(|it| it.ready && it.address.is_ipv4() == called.is_ipv4()).take(MAX_BACKENDS);
+        let backends =
+            backends.filter(|it| it.ready && it.address.is_ipv4() == called.is_ipv4()).take(MAX_BACKENDS);
         let results = backends.map(|backend| ask(backend.socket_address(), Some(called)));
         results.reduce(|all, next| if all == next { all } else { Reach::Unknown }).unwrap_or(Reach::Unknown)
     }
@@ -59,11 +68,20 @@ impl<'a> Planner<'a> {
             list(&workloads, MAX_CLIENTS)
         ));
         let clients = allowed.into_iter().take(MAX_CLIENTS).map(pod_client).collect();
-        self.connect(&format!("{group}, from the clients that its policies allow"), Clients::Exactly(clients), destinations)
+        self.connect(
+            &format!("{group}, from the clients that its policies allow"),
+            Clients::Exactly(clients),
+            destinations,
+        )
     }
 
-    fn backends<'d>(&self, destinations: &'d [Destination]) -> impl Iterator<Item = (&'d Destination, &'a Pod)> {
-        destinations.iter().filter_map(|destination| Some((destination, self.objects.pod_at(destination.address.ip())?)))
+    fn backends<'d>(
+        &self,
+        destinations: &'d [Destination],
+    ) -> impl Iterator<Item = (&'d Destination, &'a Pod)> {
+        destinations
+            .iter()
+            .filter_map(|destination| Some((destination, self.objects.pod_at(destination.address.ip())?)))
     }
 
     /// A pod's own node always gets through. Where nodes are among a pod's real clients, no denial is by design.
@@ -71,7 +89,10 @@ impl<'a> Planner<'a> {
         let nodes = self.calling_nodes();
         let backends = || self.backends(destinations);
         let pairs = backends().flat_map(|(destination, pod)| {
-            nodes.iter().filter(|&&node| pod.node.as_deref() != Some(node)).map(move |node| (Client::host(node), destination))
+            nodes
+                .iter()
+                .filter(|&&node| pod.node.as_deref() != Some(node))
+                .map(move |node| (Client::host(node), destination))
         });
         let mut pairs = pairs.peekable();
         pairs.peek().is_some()
@@ -82,12 +103,15 @@ impl<'a> Planner<'a> {
     /// The API server calls from its node, and kube-proxy gives a client from outside the node's address.
     fn is_called_by_nodes(&self, pod: &Pod, address: SocketAddr) -> bool {
         let objects = self.objects;
-        let webhooks = objects.webhook_configurations().flat_map(|it| &it.webhooks).map(|webhook| &webhook.server);
-        let extensions: Vec<_> = objects.api_services().filter_map(|it| it.server.as_ref()).chain(webhooks).collect();
+        let webhooks =
+            objects.webhook_configurations().flat_map(|it| &it.webhooks).map(|webhook| &webhook.server);
+        let extensions: Vec<_> =
+            objects.api_services().filter_map(|it| it.server.as_ref()).chain(webhooks).collect();
         let calls = |service: &Service| {
             service.ports.iter().any(|port| {
                 let is_masqueraded = port.node_port.is_some() && !service.external_local;
-                (is_masqueraded || extensions.contains(&&ExtensionServer::Service(service.name.clone(), port.port)))
+                (is_masqueraded
+                    || extensions.contains(&&ExtensionServer::Service(service.name.clone(), port.port)))
                     && objects.endpoints(&service.name, port).any(|it| it.socket_address() == address)
             })
         };
@@ -99,15 +123,22 @@ impl<'a> Planner<'a> {
     pub(super) fn allowed_pods(&self, destinations: &[Destination]) -> Vec<&'a Pod> {
         let Some((destination, server)) = self.backends(destinations).next() else { return Vec::new() };
         let servers: BTreeSet<IpAddr> = destinations.iter().map(|it| it.address.ip()).collect();
-        let own: BTreeSet<Workload> = servers.iter().filter_map(|&it| self.objects.pod_at(it)).map(Workload::of).collect();
+        let own: BTreeSet<Workload> =
+            servers.iter().filter_map(|&it| self.objects.pod_at(it)).map(Workload::of).collect();
         let mut by_workload: BTreeMap<(bool, Workload), &Pod> = BTreeMap::new();
         for pod in self.usable_pods().filter(|pod| pod.ready) {
-            let chosen = by_workload.entry((pod.name.namespace != server.name.namespace, Workload::of(pod))).or_insert(pod);
+            let chosen = by_workload
+                .entry((pod.name.namespace != server.name.namespace, Workload::of(pod)))
+                .or_insert(pod);
             if chosen.node == server.node {
                 *chosen = pod;
             }
         }
-        let others = by_workload.into_iter().filter(|((_, workload), _)| !own.contains(workload)).take(MAX_WORKLOADS);
-        others.map(|(_, pod)| pod).filter(|pod| self.reach(&pod_client(pod), destination) == Reach::Allowed).collect()
+        let others =
+            by_workload.into_iter().filter(|((_, workload), _)| !own.contains(workload)).take(MAX_WORKLOADS);
+        others
+            .map(|(_, pod)| pod)
+            .filter(|pod| self.reach(&pod_client(pod), destination) == Reach::Allowed)
+            .collect()
     }
 }

@@ -23,7 +23,9 @@ impl ServerPort<'_> {
     }
 
     pub fn needs_http_2(self) -> bool {
-        ["grpc", "h2c", "http2"].iter().any(|word| self.name.contains(word) || self.declared_protocol.contains(word))
+        ["grpc", "h2c", "http2"]
+            .iter()
+            .any(|word| self.name.contains(word) || self.declared_protocol.contains(word))
     }
 
     /// Kubernetes requires only the transport. The rest is a guess, and a wrong one costs an error in a server's log.

@@ -9,7 +9,9 @@ use super::clients::{Clients, pod_client};
 use super::names::NamedServer;
 use super::ports::ServerPort;
 use crate::cluster::target::Target;
-use podpath_analysis::diagnose::check::{AppProtocol, Client, Defect, Destination, Expect, HttpCheck, TlsCheck};
+use podpath_analysis::diagnose::check::{
+    AppProtocol, Client, Defect, Destination, Expect, HttpCheck, TlsCheck,
+};
 use podpath_analysis::kubernetes::{Name, Node, PortRef, Reference, Service};
 use podpath_analysis::path::DNS_PORT;
 use podpath_analysis::policy::reach::Reach;
@@ -36,14 +38,20 @@ impl<'a> Planner<'a> {
             Target::ApiService(name) => {
                 let others = objects.api_services().map(|it| format!("apiservice/{}", it.name));
                 let service = objects.api_service(name).with_context(|| self.no_such(group, others))?;
-                ensure!(service.server.is_some(), "the API server serves {name} itself, with no network between");
+                ensure!(
+                    service.server.is_some(),
+                    "the API server serves {name} itself, with no network between"
+                );
                 self.api_service(service).map(drop)
             }
             Target::Webhook(name) => {
                 let configurations = objects.webhook_configurations().map(|it| &it.name);
                 let others = self.webhooks(None).into_iter().map(|it| &it.name).chain(configurations);
                 let webhooks = self.webhooks(Some(name));
-                ensure!(!webhooks.is_empty(), self.no_such(group, others.map(|name| format!("webhook/{name}"))));
+                ensure!(
+                    !webhooks.is_empty(),
+                    self.no_such(group, others.map(|name| format!("webhook/{name}")))
+                );
                 webhooks.into_iter().try_for_each(|webhook| self.webhook(webhook))
             }
             Target::Pods(reference, port) => self.pods_target(group, reference, port.as_ref()),
@@ -51,7 +59,10 @@ impl<'a> Planner<'a> {
             Target::Ingress(name) => self.ingress(name),
             Target::Node(name, port) => {
                 let node = self.node(name)?;
-                let address = node.addresses.first().with_context(|| format!("{name} has no address; name an ADDR:PORT"))?;
+                let address = node
+                    .addresses
+                    .first()
+                    .with_context(|| format!("{name} has no address; name an ADDR:PORT"))?;
                 self.address_target(group, SocketAddr::new(*address, *port))
             }
             Target::Address(address) => self.address_target(group, *address),
@@ -71,7 +82,11 @@ impl<'a> Planner<'a> {
         for client in &clients {
             let mut addresses = client.addresses.clone();
             if addresses.is_empty() {
-                self.note(format!("{} is on the host network, so all that {} calls counts.", client.name(), client.node));
+                self.note(format!(
+                    "{} is on the host network, so all that {} calls counts.",
+                    client.name(),
+                    client.node
+                ));
                 let node = self.node(&client.node)?;
                 addresses.extend(node.addresses.iter().chain(&node.tunnel_addresses));
             }
@@ -86,7 +101,8 @@ impl<'a> Planner<'a> {
         for destination in destinations.iter_mut().filter(|it| it.app_protocol.proto() == Proto::TCP) {
             if let (expected_status @ Some(_), None) = (self.request.expect_status, &destination.http) {
                 destination.http = Some(HttpCheck { path: "/".to_owned(), expected_status });
-                destination.app_protocol = if destination.app_protocol.has_tls() { AppProtocol::Https } else { AppProtocol::Http };
+                destination.app_protocol =
+                    if destination.app_protocol.has_tls() { AppProtocol::Https } else { AppProtocol::Http };
             }
             if let Some(trust) = self.given_trust() {
                 destination.tls.trust = trust;
@@ -97,12 +113,19 @@ impl<'a> Planner<'a> {
     fn service_target(&mut self, group: &str, name: &Name, wanted: Option<&PortRef>) -> Result<()> {
         let service = self.service(name)?;
         if let Some(external) = &service.external_name {
-            let declared = service.ports.iter().find(|it| wanted.is_none_or(|wanted| wanted.is(it.port, &it.name)));
+            let declared =
+                service.ports.iter().find(|it| wanted.is_none_or(|wanted| wanted.is(it.port, &it.name)));
             let given = if let Some(&PortRef::Number(number)) = wanted { Some(number) } else { None };
             let port = given.or(declared.map(|it| it.port));
-            let port = port.with_context(|| format!("svc/{name} is an ExternalName for {external}; give its port, as in svc/{name}:443"))?;
+            let port = port.with_context(|| {
+                format!("svc/{name} is an ExternalName for {external}; give its port, as in svc/{name}:443")
+            })?;
             self.note(format!("svc/{name} is an ExternalName for {external}."));
-            let host = if self.is_from_inside() { format!("{}.{}.svc", name.name, name.namespace) } else { external.clone() };
+            let host = if self.is_from_inside() {
+                format!("{}.{}.svc", name.name, name.namespace)
+            } else {
+                external.clone()
+            };
             return self.named_target(group, &NamedServer::new(&host, port));
         }
         if self.is_from_here() {
@@ -116,7 +139,9 @@ impl<'a> Planner<'a> {
             self.apply_flags(&mut destinations);
             self.connect_as_allowed(group, &destinations)?;
             if (port.node_port.is_some() || !service.external_addresses.is_empty()) && !self.is_from_here() {
-                self.skip(format!("svc/{name} from outside, at its load balancer and node ports (--from here)"));
+                self.skip(format!(
+                    "svc/{name} from outside, at its load balancer and node ports (--from here)"
+                ));
             }
         }
         Ok(())
@@ -125,8 +150,11 @@ impl<'a> Planner<'a> {
     fn pods_target(&mut self, group: &str, reference: &Reference, wanted: Option<&PortRef>) -> Result<()> {
         let pods = self.pods(reference)?;
         if self.is_from_here() {
-            let is_wanted = |port: ServerPort<'_>, outer| wanted.is_none_or(|it| it.is(port.number, port.name) || it.is(outer, ""));
-            let mut destinations: Vec<_> = pods.iter().flat_map(|pod| self.host_ports(pod, is_wanted)).collect();
+            let is_wanted = |port: ServerPort<'_>, outer| {
+                wanted.is_none_or(|it| it.is(port.number, port.name) || it.is(outer, ""))
+            };
+            let mut destinations: Vec<_> =
+                pods.iter().flat_map(|pod| self.host_ports(pod, is_wanted)).collect();
             ensure!(
                 !destinations.is_empty(),
                 "{group} has no such hostPort, so nothing outside can call it; check its Service or Ingress, or its ADDR:PORT"
@@ -160,12 +188,16 @@ impl<'a> Planner<'a> {
     /// Without a URL it is not known that the client verifies the name, unless `--cacert` says so.
     fn host_target(&mut self, group: &str, host: &str, port: u16) -> Result<()> {
         let hosts = Vec::from_iter(self.request.cacert.as_ref().map(|_| host.to_owned()));
-        self.named_target(group, &NamedServer { tls: TlsCheck { hosts, ..TlsCheck::default() }, ..NamedServer::new(host, port) })
+        self.named_target(
+            group,
+            &NamedServer { tls: TlsCheck { hosts, ..TlsCheck::default() }, ..NamedServer::new(host, port) },
+        )
     }
 
     fn metrics(&mut self) -> Result<()> {
         let objects = self.objects;
-        let by_name = objects.services_in("kube-system").find(|service| service.name.name.contains("metrics-server"));
+        let by_name =
+            objects.services_in("kube-system").find(|service| service.name.name.contains("metrics-server"));
         let destinations = match (objects.api_service(METRICS_API), by_name) {
             (Some(registered), _) => self.api_service(registered)?,
             (None, Some(service)) => {
@@ -194,7 +226,8 @@ impl<'a> Planner<'a> {
         }
         for scraper in scrapers {
             let nodes = self.kubelet_nodes();
-            let kubelet = |node: &&Node| self.kubelet_destination(node, self.scraper_to_kubelet(scraper, node));
+            let kubelet =
+                |node: &&Node| self.kubelet_destination(node, self.scraper_to_kubelet(scraper, node));
             let kubelets: Vec<_> = nodes.iter().filter_map(kubelet).collect();
             self.connect_from("metrics-server → kubelets", &pod_client(scraper), &kubelets)?;
         }
@@ -213,7 +246,8 @@ impl<'a> Planner<'a> {
         let mut frontend = None;
         for port in self.wanted_ports(service, Some(&PortRef::Number(DNS_PORT)))? {
             let destinations = self.cluster_destinations(service, port);
-            frontend = frontend.or(destinations.iter().find(|it| it.app_protocol == AppProtocol::Dns).cloned());
+            frontend =
+                frontend.or(destinations.iter().find(|it| it.app_protocol == AppProtocol::Dns).cloned());
             self.connect_as_allowed("DNS", &destinations)?;
         }
         let request = self.request;

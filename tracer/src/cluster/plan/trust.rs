@@ -65,13 +65,18 @@ impl<'a> Planner<'a> {
     /// Where the flags don't say by what the caller names the node, any of its names and addresses will do.
     fn verified_kubelet(&self, node: &Node, flags: &Flags) -> TlsCheck {
         let addresses = node.addresses.iter().map(ToString::to_string);
-        let hosts = match flags.value(Flags::KUBELET_ADDRESS_TYPES).and_then(|types| types.split(',').next()) {
+        let hosts = match flags.value(Flags::KUBELET_ADDRESS_TYPES).and_then(|types| types.split(',').next())
+        {
             Some("InternalIP") => addresses.take(1).collect(),
             Some("Hostname") if !node.hostnames.is_empty() => node.hostnames.clone(),
             _ => addresses.chain(node.hostnames.iter().cloned()).collect(),
         };
         let is_clusters = |path: &str| CLUSTER_CA_FILES.iter().any(|name| path.ends_with(name));
-        let trust = if flags.value(Flags::KUBELET_CA).is_none_or(is_clusters) { self.cluster_trust() } else { Trust::Unknown };
+        let trust = if flags.value(Flags::KUBELET_CA).is_none_or(is_clusters) {
+            self.cluster_trust()
+        } else {
+            Trust::Unknown
+        };
         TlsCheck { hosts, trust }
     }
 }

@@ -7,9 +7,9 @@ use anyhow::{Context, Result, anyhow, bail};
 use futures::future::join_all;
 use futures::{StreamExt, stream};
 
+use crate::cluster::connect::resolver::{self, Resolution};
 use crate::cluster::folder::Folder;
 use crate::cluster::progress::Progress;
-use crate::cluster::connect::resolver::{self, Resolution};
 use crate::cluster::protocol::Lookup;
 use crate::cluster::transport::AgentClient;
 use podpath_analysis::diagnose::check::{Log, MissingRecording};
@@ -27,7 +27,9 @@ pub async fn each<I, T>(items: impl IntoIterator<Item = I>, work: impl AsyncFn(I
 async fn resolve_here(lookups: Vec<Lookup>, timeout: Duration) -> Result<Vec<Result<Resolution, String>>> {
     let resolve = |lookup: Lookup| Ok(Resolution::of_this_machine(&lookup.name.unwrap_or_default()));
     let resolved = tokio::task::spawn_blocking(move || lookups.into_iter().map(resolve).collect());
-    Ok(tokio::time::timeout(resolver::max_duration(timeout), resolved).await.context("this machine's resolver hangs")??)
+    Ok(tokio::time::timeout(resolver::max_duration(timeout), resolved)
+        .await
+        .context("this machine's resolver hangs")??)
 }
 
 pub struct Agents<'a> {
@@ -97,10 +99,17 @@ impl<'a> Agents<'a> {
     }
 
     /// Has an entry for every lookup.
-    pub async fn resolve(&self, lookups: BTreeSet<Lookup>, timeout: Duration) -> Vec<(Lookup, Result<Resolution, String>)> {
+    pub async fn resolve(
+        &self,
+        lookups: BTreeSet<Lookup>,
+        timeout: Duration,
+    ) -> Vec<(Lookup, Result<Resolution, String>)> {
         let mut by_machine: BTreeMap<(bool, String), Vec<Lookup>> = BTreeMap::new();
         for lookup in lookups {
-            by_machine.entry((lookup.client.is_outside, lookup.client.node.clone())).or_default().push(lookup);
+            by_machine
+                .entry((lookup.client.is_outside, lookup.client.node.clone()))
+                .or_default()
+                .push(lookup);
         }
         let resolve = async |((is_outside, node), lookups): ((bool, String), Vec<Lookup>)| {
             let resolved = match self.agent(&node) {
@@ -117,7 +126,8 @@ impl<'a> Agents<'a> {
     /// Of the nodes that trace.
     pub async fn names(&self) -> BTreeMap<String, Names> {
         let tracing = self.running().filter(|(node, _)| self.tracing.contains(*node));
-        let ask = async |(node, agent): (&str, &AgentClient)| Some((node.to_owned(), agent.names().await.ok()?));
+        let ask =
+            async |(node, agent): (&str, &AgentClient)| Some((node.to_owned(), agent.names().await.ok()?));
         each(tracing, ask).await.into_iter().flatten().collect()
     }
 

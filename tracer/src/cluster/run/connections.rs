@@ -26,7 +26,9 @@ pub async fn make(agents: &Agents<'_>, plan: &mut CheckPlan, request: &Request) 
     let planned = std::mem::take(&mut plan.log.attempts);
     let mut by_machine: BTreeMap<(bool, String), Vec<(usize, u32, Attempt)>> = BTreeMap::new();
     let mut done = Vec::new();
-    for (round, (place, attempt)) in (0..request.count).flat_map(|round| planned.iter().enumerate().map(move |it| (round, it))) {
+    for (round, (place, attempt)) in
+        (0..request.count).flat_map(|round| planned.iter().enumerate().map(move |it| (round, it)))
+    {
         let list = match attempt.destination.address.ip().is_unspecified() {
             true => &mut done,
             false => by_machine.entry((attempt.client.is_outside, attempt.client.node.clone())).or_default(),
@@ -41,7 +43,11 @@ pub async fn make(agents: &Agents<'_>, plan: &mut CheckPlan, request: &Request) 
                 client: attempt.client.clone(),
                 destination: attempt.destination.clone(),
                 delay: request.interval * (round - first_round),
-                connect_timeout: if denied.contains(place) { DENIED_TIMEOUT.min(request.timeout) } else { request.timeout },
+                connect_timeout: if denied.contains(place) {
+                    DENIED_TIMEOUT.min(request.timeout)
+                } else {
+                    request.timeout
+                },
                 timeout: request.timeout,
             };
             let requests = batch.iter().map(ask).collect();
@@ -50,7 +56,8 @@ pub async fn make(agents: &Agents<'_>, plan: &mut CheckPlan, request: &Request) 
                 Some(agent) => agent.connect(requests, bundles.clone()).await,
                 None => break,
             };
-            let lost = |error| ConnectOutcome::NotTried(format!("podpath lost its connection to {node}: {error:#}"));
+            let lost =
+                |error| ConnectOutcome::NotTried(format!("podpath lost its connection to {node}: {error:#}"));
             let seen = seen.unwrap_or_else(|error| vec![ClientResult::only(lost(error)); batch.len()]);
             for ((_, round, attempt), mut seen) in batch.iter_mut().zip(seen) {
                 // The name was looked up once, before the trace.
@@ -61,12 +68,17 @@ pub async fn make(agents: &Agents<'_>, plan: &mut CheckPlan, request: &Request) 
         attempts
     };
     // Repeats take long, and should all see the same time.
-    let made = if request.count > 1 { join_all(by_machine.into_iter().map(connect)).await } else { each(by_machine, connect).await };
+    let made = if request.count > 1 {
+        join_all(by_machine.into_iter().map(connect)).await
+    } else {
+        each(by_machine, connect).await
+    };
     done.extend(made.into_iter().flatten());
     done.sort_by_key(|&(place, round, _)| (round, place));
     plan.log.attempts = done.into_iter().map(|(.., attempt)| attempt).collect();
     let log = &mut plan.log;
-    let destinations = log.attempts.iter_mut().map(|it| &mut it.destination).chain(&mut log.watched_destinations);
+    let destinations =
+        log.attempts.iter_mut().map(|it| &mut it.destination).chain(&mut log.watched_destinations);
     for http in destinations.filter_map(|destination| destination.http.as_mut()) {
         http.path = without_query(&http.path).to_owned();
     }
@@ -75,7 +87,10 @@ pub async fn make(agents: &Agents<'_>, plan: &mut CheckPlan, request: &Request) 
     }
 }
 
-async fn connect_here(requests: Vec<ConnectRequest>, bundles: &BTreeMap<String, String>) -> Result<Vec<ClientResult>> {
+async fn connect_here(
+    requests: Vec<ConnectRequest>,
+    bundles: &BTreeMap<String, String>,
+) -> Result<Vec<ClientResult>> {
     let mut authorities = Authorities::new(bundles);
     let connect = move || {
         if requests.iter().any(|request| Authorities::needs_system(&request.destination.tls.trust)) {

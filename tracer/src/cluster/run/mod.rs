@@ -101,7 +101,13 @@ pub fn dry_run(request: &Request, access: &Access) -> Result<String> {
     block_on(async {
         let cluster = Cluster::read(request.target.as_ref(), access).await?;
         let plan = plan(request, &cluster.view, None)?;
-        let pods = setup::pod_transport(&cluster.api, &cluster.view.objects, access, plan.nodes.len(), request.extra_time());
+        let pods = setup::pod_transport(
+            &cluster.api,
+            &cluster.view.objects,
+            access,
+            plan.nodes.len(),
+            request.extra_time(),
+        );
         let mut text = String::new();
         for node in &plan.nodes {
             let manifests =
@@ -112,8 +118,13 @@ pub fn dry_run(request: &Request, access: &Access) -> Result<String> {
                     .map_err(|error| anyhow!("cannot write YAML: {error}"))?;
             }
         }
-        let (nodes, attempts) = (plan.nodes.len() as u64, plan.log.attempts.len() as u64 * u64::from(request.count));
-        let more = if plan.lookups.is_empty() { "" } else { ", and more once the clients' resolvers have been asked" };
+        let (nodes, attempts) =
+            (plan.nodes.len() as u64, plan.log.attempts.len() as u64 * u64::from(request.count));
+        let more = if plan.lookups.is_empty() {
+            ""
+        } else {
+            ", and more once the clients' resolvers have been asked"
+        };
         render::error(format_args!(
             "would trace on {}, and make {}{more}",
             counted(nodes, "node"),

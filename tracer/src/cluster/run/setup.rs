@@ -46,19 +46,28 @@ impl Cluster {
         }
         let keep = |manifest: serde_json::Value| (manifest.to_string(), Object::for_check(&manifest));
         let resources = objects::resources(target);
-        let (fetched, authorities) =
-            tokio::join!(objects::fetch(&api, &resources, keep), objects::cluster_authorities(&api, &access.namespace));
+        let (fetched, authorities) = tokio::join!(
+            objects::fetch(&api, &resources, keep),
+            objects::cluster_authorities(&api, &access.namespace)
+        );
         let (listed, notes) = fetched.map_err(|(resource, error)| list_failure(&api, resource, &error))?;
         let (manifests, read): (Vec<_>, Vec<_>) = listed.into_iter().unzip();
         let mut failure = None;
-        let read = read.into_iter().filter_map(|object| object.map_err(|error| failure = Some(error)).ok()?);
+        let read =
+            read.into_iter().filter_map(|object| object.map_err(|error| failure = Some(error)).ok()?);
         let view = ClusterView { authorities, ..ClusterView::from_api(read) };
         failure.map_or(Ok(Self { api, view, manifests, notes }), |error| Err(NoObjects::new(error)))
     }
 }
 
 /// For a run on so many nodes, which `extra_time` makes longer than most.
-pub fn pod_transport<'a>(api: &'a Api, objects: &'a Objects, access: &'a Access, nodes: usize, extra_time: Duration) -> PodTransport<'a> {
+pub fn pod_transport<'a>(
+    api: &'a Api,
+    objects: &'a Objects,
+    access: &'a Access,
+    nodes: usize,
+    extra_time: Duration,
+) -> PodTransport<'a> {
     let margin = LIFETIME.max(4 * access.node_timeout) + LIFETIME_PER_NODE * nodes as u32;
     PodTransport::new(api, access, objects, extra_time + margin)
 }
@@ -107,7 +116,9 @@ pub async fn with_pods(
 
 /// The pod's environment is read here, and not kept.
 async fn note_proxies(api: &Api, plan: &mut CheckPlan) {
-    let note = async |(pod, request): (&String, &proxy::Request)| request.note_for(pod, &objects::whole_pod(api, pod).await?);
+    let note = async |(pod, request): (&String, &proxy::Request)| {
+        request.note_for(pod, &objects::whole_pod(api, pod).await?)
+    };
     let mut notes: Vec<String> = each(&plan.web_requests, note).await.into_iter().flatten().collect();
     notes.sort();
     plan.log.notes.splice(..0, notes);
@@ -187,7 +198,8 @@ pub async fn with_ssh(
     folder: &Folder,
     agents: &mut Agents<'_>,
 ) -> Result<CheckPlan> {
-    let (mut view, notes, api) = start_over_ssh(request.target.as_ref(), access, binaries, Some(folder), agents).await?;
+    let (mut view, notes, api) =
+        start_over_ssh(request.target.as_ref(), access, binaries, Some(folder), agents).await?;
     if !view.from_api {
         let ask = async |(node, agent): (&str, &AgentClient)| (node.to_owned(), agent.workloads().await);
         for (node, workloads) in each(agents.running(), ask).await {
@@ -220,7 +232,8 @@ fn ensure_a_client(plan: &CheckPlan, reached: &BTreeSet<String>) -> Result<()> {
     let nodes: BTreeSet<_> = plan.log.attempts.iter().map(|attempt| attempt.client.node.as_str()).collect();
     let Some(&first) = nodes.first() else { return Ok(()) };
     ensure!(
-        plan.log.attempts.iter().any(|attempt| attempt.client.is_outside) || nodes.iter().any(|node| reached.contains(*node)),
+        plan.log.attempts.iter().any(|attempt| attempt.client.is_outside)
+            || nodes.iter().any(|node| reached.contains(*node)),
         "no client is on one of the --ssh hosts; add {}",
         Command::new(["--ssh", first])
     );

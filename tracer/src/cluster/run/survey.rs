@@ -55,8 +55,7 @@ async fn start_agents(
     let linux = cluster.view.objects.nodes().filter(|node| !node.windows);
     let nodes: Vec<String> = linux.map(|node| node.name.clone()).collect();
     let pods = setup::pod_transport(&cluster.api, &cluster.view.objects, access, nodes.len(), Duration::ZERO);
-    setup::start_pods(&pods, &nodes, binaries, cleanup, agents)
-        .await?;
+    setup::start_pods(&pods, &nodes, binaries, cleanup, agents).await?;
     agents.ensure_any()?;
     Ok(cluster.view.objects)
 }

@@ -78,7 +78,11 @@ impl AgentClient {
         Ok(names)
     }
 
-    pub async fn resolve(&self, lookups: Vec<Lookup>, timeout: Duration) -> Result<Vec<Result<Resolution, String>>> {
+    pub async fn resolve(
+        &self,
+        lookups: Vec<Lookup>,
+        timeout: Duration,
+    ) -> Result<Vec<Result<Resolution, String>>> {
         let (count, limit) = (lookups.len(), self.limit + connect::resolver::max_duration(timeout));
         match ask(&self.channel, AgentRequest::Resolve { lookups, timeout }, limit).await? {
             AgentReply::Resolved(resolved) if resolved.len() == count => Ok(resolved),
@@ -86,7 +90,11 @@ impl AgentClient {
         }
     }
 
-    pub async fn connect(&self, requests: Vec<ConnectRequest>, bundles: BTreeMap<String, String>) -> Result<Vec<ClientResult>> {
+    pub async fn connect(
+        &self,
+        requests: Vec<ConnectRequest>,
+        bundles: BTreeMap<String, String>,
+    ) -> Result<Vec<ClientResult>> {
         let (count, limit) = (requests.len(), self.limit + connect::max_duration(&requests));
         match ask(&self.channel, AgentRequest::Connect { requests, bundles }, limit).await? {
             AgentReply::Seen(seen) if seen.len() == count => Ok(seen),

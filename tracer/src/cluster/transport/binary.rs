@@ -96,9 +96,6 @@ fn machine(program: &[u8]) -> Option<(u16, &'static str, &'static str)> {
 
 /// The shared libraries of this process, each under the name that the loader asks for.
 fn libraries() -> Result<Vec<File>> {
-    if cfg!(target_feature = "crt-static") {
-        return Ok(Vec::new());
-    }
     let maps = fs::read_to_string("/proc/self/maps").context("cannot read /proc/self/maps")?;
     let paths: BTreeSet<_> = maps.lines().filter_map(|line| line.split_whitespace().nth(5)).collect();
     let library = |path: &str| {

@@ -40,8 +40,7 @@ impl ConfigMapChannel {
             (config.cluster_url, config.tls_server_name) = (url, Some(SERVER_NAME.to_owned()));
             Box::pin(async move {
                 let namespace = config.default_namespace.clone();
-                let config_map =
-                    Self::new(Api::new(config.into())?, &namespace, name);
+                let config_map = Self::new(Api::new(config.into())?, &namespace, name);
                 // A new role takes a moment to apply.
                 for _ in 0..20 {
                     match config_map.api.get(&config_map.path).await {

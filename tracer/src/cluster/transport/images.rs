@@ -26,7 +26,8 @@ pub fn candidates(objects: &Objects, node: &str) -> Vec<String> {
     let listed = objects.node(node).into_iter().flat_map(|node| &node.images);
     let images = running.iter().map(|image| &image.name).chain(listed.filter(|image| !image.contains('@')));
     let usable = |image: &&String| {
-        !WITHOUT_TOOLS.iter().any(|part| image.contains(part)) && (is_privileged(image) || publishers.contains(&publisher(image)))
+        !WITHOUT_TOOLS.iter().any(|part| image.contains(part))
+            && (is_privileged(image) || publishers.contains(&publisher(image)))
     };
     let mut known = BTreeSet::new();
     let is_new =

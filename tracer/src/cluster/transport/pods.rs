@@ -145,7 +145,8 @@ impl<'a> PodTransport<'a> {
             let mut path = String::new();
             for (resource, object) in self.agent_objects(node, &image) {
                 let made = cleanup.create(self.api, resource, object).await;
-                path = made.map_err(|error| preflight::refusal(&self.access.namespace, &error, self.objects))?;
+                path =
+                    made.map_err(|error| preflight::refusal(&self.access.namespace, &error, self.objects))?;
             }
             match self.running(node, &path).await {
                 Ok(name) => return Ok((name, path)),

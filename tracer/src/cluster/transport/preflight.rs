@@ -44,7 +44,12 @@ pub async fn rights(api: &Api, namespace: &str, with_config_map: bool) -> Result
 }
 
 /// A server-side dry run of one pod. Returns the API server's time.
-pub async fn admission(api: &Api, namespace: &str, mut pod: Value, objects: &Objects) -> Result<Option<Timestamp>> {
+pub async fn admission(
+    api: &Api,
+    namespace: &str,
+    mut pod: Value,
+    objects: &Objects,
+) -> Result<Option<Timestamp>> {
     // Its service account does not exist yet.
     pod["spec"]["serviceAccountName"] = Value::Null;
     let admitted = api.create(&format!("{}?dryRun=All", Resource::PODS.path(Some(namespace))), &pod).await;
@@ -63,7 +68,8 @@ pub fn refusal(namespace: &str, error: &ApiError, objects: &Objects) -> anyhow::
         Some(RefusedBy::UnreachableWebhook(name)) => {
             let target = format!("webhook/{name}");
             let hosts = webhook_hosts(name, objects);
-            let check = Command::new(["podpath", "check", &target]).args(hosts.iter().flat_map(|host| ["--ssh", host]));
+            let check = Command::new(["podpath", "check", &target])
+                .args(hosts.iter().flat_map(|host| ["--ssh", host]));
             anyhow!(
                 "the API server cannot reach the admission webhook {name}, and so refuses podpath's pods: \
                  {message}\n--ssh needs no pod. To see why: {check}"
@@ -89,7 +95,9 @@ fn webhook_hosts<'a>(name: &str, objects: &'a Objects) -> Vec<&'a str> {
     let webhooks = objects.webhook_configurations().flat_map(|configuration| &configuration.webhooks);
     for webhook in webhooks.filter(|webhook| webhook.name == name) {
         let ExtensionServer::Service(service, _) = &webhook.server else { continue };
-        for node in objects.slices_of(service).flat_map(|slice| &slice.backends).filter_map(|it| it.node.as_deref()) {
+        for node in
+            objects.slices_of(service).flat_map(|slice| &slice.backends).filter_map(|it| it.node.as_deref())
+        {
             hosts.extend((!hosts.contains(&node)).then_some(node));
         }
     }

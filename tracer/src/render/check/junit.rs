@@ -35,7 +35,13 @@ pub fn write(check: &Check, report: &Report, overview: &Overview, out: &mut impl
     suite.add_test_case(TestCase::new(&*clean(&check.target), whole));
     suite.add_test_cases(overview.limits.iter().map(limit_case));
     let not_tested = check.not_tested.iter().map(|what| format!("Not tested: {what}"));
-    suite.set_system_out(lines(gaps(check).chain(check.notes.iter().cloned()).chain(baseline::notes(report.baseline.as_ref())).chain(not_tested).collect()));
+    suite.set_system_out(lines(
+        gaps(check)
+            .chain(check.notes.iter().cloned())
+            .chain(baseline::notes(report.baseline.as_ref()))
+            .chain(not_tested)
+            .collect(),
+    ));
     junit.add_test_suite(suite);
     junit.serialize(out).map_err(io::Error::other)
 }

@@ -8,8 +8,8 @@ use textwrap::core::display_width;
 use super::{symbol, trial_status};
 use crate::render::status::Status;
 use crate::render::{Printer, Tone, phrases, times};
-use podpath_analysis::diagnose::{Cause, Outcome, Report};
 use podpath_analysis::diagnose::check::{Check, Expect, Grade, Trial};
+use podpath_analysis::diagnose::{Cause, Outcome, Report};
 use podpath_analysis::prose::counted;
 
 /// Without `--verbose`, so many rows or columns are shown, the worst first.
@@ -23,11 +23,11 @@ pub fn write(
 ) -> io::Result<()> {
     for group in in_order(check.trials.iter().map(|trial| &trial.group)) {
         let trials: Vec<_> = check.trials.iter().filter(|trial| trial.group == *group).collect();
-        let cells: BTreeMap<_, _> = trials.iter().map(|&it| ((label(it), it.client.clone()), it)).collect();
+        let cells: BTreeMap<_, _> = trials.iter().map(|&it| ((label(it), client(it)), it)).collect();
         // A Service stays ahead of its pods.
         let has_service = trials.iter().any(|trial| trial.is_service);
         let (rows, hidden_rows) = shown(&trials, report, label, has_service, verbose);
-        let (columns, hidden_columns) = shown(&trials, report, |trial| trial.client.clone(), false, verbose);
+        let (columns, hidden_columns) = shown(&trials, report, client, false, verbose);
         let cell = |row: &String, column: &String| match cells.get(&(row.clone(), column.clone())) {
             Some(trial) => {
                 let status = trial_status(trial, report);
@@ -60,30 +60,46 @@ pub fn write(
 }
 
 fn cell_text(trial: &Trial, check: &Check, report: &Report) -> String {
-    let Some(flow) = trial.flow.and_then(|place| report.flows.get(place)) else { return "not tried".to_owned() };
-    let is_bad_status = [flow.verdict.cause, flow.verdict.degraded.as_ref().map(|it| it.cause)].contains(&Some(Cause::HttpStatus));
+    let Some(flow) = trial.flow.and_then(|place| report.flows.get(place)) else {
+        return "not tried".to_owned();
+    };
+    let is_bad_status = [flow.verdict.cause, flow.verdict.degraded.as_ref().map(|it| it.cause)]
+        .contains(&Some(Cause::HttpStatus));
     let word = match trial.result {
-        Grade::Passed if check.expect == Expect::Denied && flow.verdict.outcome.is_failure() => "denied".to_owned(),
+        Grade::Passed if check.expect == Expect::Denied && flow.verdict.outcome.is_failure() => {
+            "denied".to_owned()
+        }
         Grade::Failed if check.expect == Expect::Denied => "got through".to_owned(),
         _ if let Some(status) = trial.status.filter(|_| is_bad_status) => {
-            let pod = trial.backend.as_deref().map(|pod| format!(" from {}", pod.rsplit('/').next().unwrap_or(pod)));
+            let pod = trial
+                .backend
+                .as_deref()
+                .map(|pod| format!(" from {}", pod.rsplit('/').next().unwrap_or(pod)));
             format!("HTTP {status}{}", pod.unwrap_or_default())
         }
         _ if trial.cause == Some(Cause::Certificate) => "certificate".to_owned(),
-        _ if trial.cause == Some(Cause::Dns) && flow.verdict.outcome == Outcome::Refused => "not resolved".to_owned(),
+        _ if trial.cause == Some(Cause::Dns) && flow.verdict.outcome == Outcome::Refused => {
+            "not resolved".to_owned()
+        }
         Grade::Passed if flow.verdict.degraded.is_some() => Status::Degraded.name().to_owned(),
-        Grade::Passed => String::new(),
+        Grade::Passed if flow.verdict.outcome == Outcome::Delivered => String::new(),
         Grade::Inconclusive if flow.verdict.outcome == Outcome::Delivered => "not verified".to_owned(),
         Grade::Failed if !flow.verdict.outcome.is_failure() => "failed".to_owned(),
         _ => phrases::outcome(flow.verdict.outcome).to_owned(),
     };
-    let failures = trial.repeats.as_ref().filter(|it| it.failed > 0).map(|it| format!("{} of {}", it.failed, it.count));
+    let failures =
+        trial.repeats.as_ref().filter(|it| it.failed > 0).map(|it| format!("{} of {}", it.failed, it.count));
     let parts = [Some(word).filter(|word| !word.is_empty()), failures.or(trial.ms.map(times::duration))];
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
 pub(super) fn label(trial: &Trial) -> String {
-    format!("{} {}", trial.target, trial.address).trim_start().to_owned()
+    let on_node = trial.on_node.as_ref().map(|node| format!(" on {node}")).unwrap_or_default();
+    format!("{}{on_node} {}", trial.target, trial.address).trim_start().to_owned()
+}
+
+fn client(trial: &Trial) -> String {
+    trial.from_node.clone().unwrap_or_else(|| trial.client.clone())
 }
 
 fn in_order<T: Ord + Clone>(items: impl Iterator<Item = T>) -> Vec<T> {
@@ -125,7 +141,11 @@ impl Column {
 }
 
 /// The columns that the page has no room for go in a further table.
-pub(super) fn table(printer: &mut Printer<impl Write>, labels: &Column, mut columns: &[Column]) -> io::Result<()> {
+pub(super) fn table(
+    printer: &mut Printer<impl Write>,
+    labels: &Column,
+    mut columns: &[Column],
+) -> io::Result<()> {
     while !columns.is_empty() {
         let mut used = labels.width;
         let fits = |column: &&Column| {

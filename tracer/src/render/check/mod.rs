@@ -14,9 +14,9 @@ use super::overview::Overview;
 use super::prometheus::Metrics;
 use super::status::Status;
 use super::{Format, Options, Printer, Tone, Written, baseline, doctor, json, phrases, text, warn};
+use podpath_analysis::Command;
 use podpath_analysis::diagnose::Report;
 use podpath_analysis::diagnose::check::{Check, Defect, Expect, Grade, Trial};
-use podpath_analysis::Command;
 use podpath_analysis::prose::{counted, list};
 
 pub fn write(
@@ -62,8 +62,13 @@ fn gaps(check: &Check) -> impl Iterator<Item = String> {
         let sentences = [&defect.why].into_iter().chain(&defect.details).chain(&defect.fix).chain(&command);
         format!("{}: {}", defect.target, sentences.map(String::as_str).collect::<Vec<_>>().join(" "))
     });
-    let findings = check.findings.iter().map(|it| format!("{}: {}", it.finding.node.as_deref().unwrap_or("doctor"), it.summary()));
-    defects.chain(findings).chain(check.not_recorded.iter().map(|it| format!("{} was not recorded: {}", it.node, it.why)))
+    let findings = check
+        .findings
+        .iter()
+        .map(|it| format!("{}: {}", it.finding.node.as_deref().unwrap_or("doctor"), it.summary()));
+    defects
+        .chain(findings)
+        .chain(check.not_recorded.iter().map(|it| format!("{} was not recorded: {}", it.node, it.why)))
 }
 
 fn symbol(status: Status) -> String {
@@ -87,8 +92,10 @@ fn heading(check: &Check, report: &Report, overview: &Overview) -> Heading {
     let defects = || check.defects.iter().filter(|_| check.expect == Expect::Allowed);
     // A Service's own fault is why its connections fail.
     let of_service = defects().find(|defect| defect.kind.is_some()).map(|defect| defect.why.clone());
-    let of_setup = || defects().map(|it| it.why.clone()).chain(check.findings.iter().map(|it| it.summary())).next();
-    let cause = of_service.or_else(|| main_cause(&deciding)).or_else(of_setup).or_else(|| exceeded_limit(overview));
+    let of_setup =
+        || defects().map(|it| it.why.clone()).chain(check.findings.iter().map(|it| it.summary())).next();
+    let cause =
+        of_service.or_else(|| main_cause(&deciding)).or_else(of_setup).or_else(|| exceeded_limit(overview));
     let cause = cause.map(|cause| cause.trim_end_matches('.').to_owned());
     Heading::new(status, cause, counts(check, report))
 }
@@ -148,7 +155,6 @@ fn as_text(
     times::repeats(check, report, options.verbose, printer)?;
     baseline::write(report.baseline.as_ref(), options.verbose, printer)?;
     check.defects.iter().try_for_each(|it| defect(it, printer))?;
-    check.findings.iter().try_for_each(|it| doctor::finding(printer, it, None))?;
 
     let denied = check.expect == Expect::Denied;
     let mut groups = FlowGroups::new(report.flows.len());
@@ -161,6 +167,7 @@ fn as_text(
         printer.blank()?;
     }
     text::flows(&groups, overview, options, printer)?;
+    check.findings.iter().try_for_each(|it| doctor::finding(printer, it, None))?;
     text::overview::paths(&report.paths, options.verbose, printer)?;
     text::overview::limits(&overview.limits, printer)?;
 

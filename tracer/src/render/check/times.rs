@@ -16,33 +16,71 @@ const MAX_SHOWN: usize = 12;
 
 type Cell = (Tone, String);
 
-pub fn steps(check: &Check, report: &Report, verbose: bool, printer: &mut Printer<impl Write>) -> io::Result<()> {
-    let has_steps = |trial: &&Trial| (check.by_name || verbose) && (!trial.steps.is_empty() || trial.failed_step.is_some());
+pub fn steps(
+    check: &Check,
+    report: &Report,
+    verbose: bool,
+    printer: &mut Printer<impl Write>,
+) -> io::Result<()> {
+    // A lookup that worked is the first step of its target's row.
+    let has_steps = |trial: &&Trial| {
+        let is_shown = verbose && !trial.steps.is_empty() || trial.steps.connect_ms.is_some();
+        (check.by_name || verbose) && (is_shown || trial.failed_step.is_some())
+    };
     let trials: Vec<_> = check.trials.iter().filter(has_steps).collect();
     let cell = |trial: &Trial, step: Step| {
-        let status = trial.status.filter(|_| step == Step::Http).map(|status| format!("{status}, ")).unwrap_or_default();
-        let time = trial.steps.completed().find(|&(own, _)| own == step).map(|(_, time)| status + &duration(time));
+        let status = trial
+            .status
+            .filter(|_| step == Step::Http)
+            .map(|status| format!("{status}, "))
+            .unwrap_or_default();
+        let time =
+            trial.steps.completed().find(|&(own, _)| own == step).map(|(_, time)| status + &duration(time));
         match trial.failed_step == Some(step) {
             true => Some((Tone::Bad, symbol(Status::Failed) + &time.unwrap_or_else(|| "failed".to_owned()))),
             false => time.map(|time| (Tone::Plain, time)),
         }
     };
     let steps = [Step::Dns, Step::Connect, Step::Tls, Step::Http, Step::Answer];
-    let steps: Vec<_> = steps.into_iter().filter(|&step| trials.iter().any(|it| cell(it, step).is_some())).collect();
+    let steps: Vec<_> =
+        steps.into_iter().filter(|&step| trials.iter().any(|it| cell(it, step).is_some())).collect();
     let headings: Vec<_> = steps.iter().map(|step| step.name()).collect();
-    write("Steps", &headings, trials, |trial| steps.iter().map(|&step| cell(trial, step)).collect(), (report, verbose), printer)
+    write(
+        "Steps",
+        &headings,
+        trials,
+        |trial| steps.iter().map(|&step| cell(trial, step)).collect(),
+        (report, verbose),
+        printer,
+    )
 }
 
-pub fn repeats(check: &Check, report: &Report, verbose: bool, printer: &mut Printer<impl Write>) -> io::Result<()> {
+pub fn repeats(
+    check: &Check,
+    report: &Report,
+    verbose: bool,
+    printer: &mut Printer<impl Write>,
+) -> io::Result<()> {
     let row = |trial: &Trial| {
         let Some(repeats) = &trial.repeats else { return Vec::new() };
         let tone = if repeats.failed > 0 { Tone::Bad } else { Tone::Plain };
-        let times = repeats.times.iter().flat_map(|&Percentiles { p50_ms, p90_ms, p99_ms, max_ms }| [p50_ms, p90_ms, p99_ms, max_ms]);
-        let counts = [(Tone::Plain, repeats.count.to_string()), (tone, percent(repeats.loss_percent / 100.0))];
+        let times = repeats
+            .times
+            .iter()
+            .flat_map(|&Percentiles { p50_ms, p90_ms, p99_ms, max_ms }| [p50_ms, p90_ms, p99_ms, max_ms]);
+        let counts =
+            [(Tone::Plain, repeats.count.to_string()), (tone, percent(repeats.loss_percent / 100.0))];
         counts.into_iter().chain(times.map(|time| (Tone::Plain, duration(time)))).map(Some).collect()
     };
     let trials = check.trials.iter().filter(|trial| trial.repeats.is_some()).collect();
-    write("Repeats", &["count", "failed", "p50", "p90", "p99", "max"], trials, row, (report, verbose), printer)
+    write(
+        "Repeats",
+        &["count", "failed", "p50", "p90", "p99", "max"],
+        trials,
+        row,
+        (report, verbose),
+        printer,
+    )
 }
 
 fn write(
@@ -82,5 +120,8 @@ fn write(
 
 /// The matrix above has the address.
 fn short_label(trial: &Trial) -> String {
-    if trial.target.is_empty() { label(trial) } else { format!("{}:{}", trial.target, trial.port.trim_end_matches("/tcp")) }
+    match trial.target.split(' ').next().filter(|name| !name.is_empty() && trial.on_node.is_none()) {
+        Some(name) => format!("{name}:{}", trial.port.trim_end_matches("/tcp")),
+        None => label(trial),
+    }
 }

@@ -171,7 +171,7 @@ impl<W: Write> Text<'_, W> {
 
     fn in_full(&mut self, group: &FlowGroup, printed: &mut BTreeSet<String>) -> io::Result<()> {
         let verdict = &group.flow.verdict;
-        if self.options.verbose || group.status() != Status::Degraded {
+        if self.options.verbose || group.status() != Status::Degraded && !phrases::is_in_the_answer(verdict) {
             self.printer.blank()?;
             if hops::write(&group.flow, self.options.verbose, self.printer)? {
                 self.printer.blank()?;

@@ -35,7 +35,8 @@ pub fn judge(attempt: &Attempt, flow: &mut FlowReport, objects: &Objects) {
 
 /// A verdict that rests on the client's view.
 pub fn replace_verdict(attempt: &Attempt, flow: &mut FlowReport, outcome: Outcome, finding: Finding) {
-    let summary = format!("From {} to {}, {}", attempt.client.name(), attempt.destination, finding.what.statement());
+    let summary =
+        format!("From {} to {}, {}", attempt.client.name(), attempt.destination, finding.what.statement());
     flow.verdict = Verdict {
         cause: Some(finding.cause),
         node: flow.server.node.clone().filter(|_| outcome == Outcome::Refused),
@@ -58,7 +59,8 @@ pub fn doubt(Attempt { destination, seen, .. }: &Attempt) -> Option<String> {
             certificate.leaf.issuer
         ));
     }
-    let lacks_status = destination.http.is_some() && seen.status.is_none() && seen.ending == ConnectOutcome::Answered;
+    let lacks_status =
+        destination.http.is_some() && seen.status.is_none() && seen.ending == ConnectOutcome::Answered;
     lacks_status.then(|| format!("{server} wants a client certificate, so its HTTP status was not seen."))
 }
 
@@ -69,11 +71,14 @@ fn observed(cause: Cause, what: String, advice: impl Into<String>) -> Finding {
 fn unknown_name(attempt: &Attempt, objects: &Objects) -> Option<Finding> {
     let Attempt { destination, seen, .. } = attempt;
     let name = destination.question.as_deref().filter(|_| destination.role.is_resolver())?;
-    let tried = format!("With its search path, the client asked for {}.", list(&destination.search, MAX_NAMED));
+    let tried =
+        format!("With its search path, the client asked for {}.", list(&destination.search, MAX_NAMED));
     let finding = match &seen.ending {
-        ConnectOutcome::NoSuchName => {
-            observed(Cause::Dns, format!("the name {name} does not exist for this client"), name_advice(name, attempt, objects))
-        }
+        ConnectOutcome::NoSuchName => observed(
+            Cause::Dns,
+            format!("the name {name} does not exist for this client"),
+            name_advice(name, attempt, objects),
+        ),
         ConnectOutcome::ServerFailure(words) => observed(
             Cause::Dns,
             format!("the name server answered {words}"),
@@ -93,7 +98,8 @@ fn name_advice(name: &str, attempt: &Attempt, objects: &Objects) -> String {
         let distances = services().map(|it| (strsim::damerau_levenshtein(&it.name, first), it));
         let near = distances.filter(|(distance, _)| *distance <= first.len() / 4 + 1);
         let is_short = name.split('.').count() <= 2 || name.contains(".svc");
-        near.filter(|_| is_short).min_by_key(|(distance, it)| (*distance, Some(it.namespace.as_str()) != second))
+        near.filter(|_| is_short)
+            .min_by_key(|(distance, it)| (*distance, Some(it.namespace.as_str()) != second))
     };
     let uses_cluster_dns = attempt.destination.search.iter().any(|candidate| candidate.contains(".svc."))
         && attempt.destination.role == super::Role::Resolver;
@@ -107,7 +113,10 @@ fn name_advice(name: &str, attempt: &Attempt, objects: &Objects) -> String {
              dnsPolicy ClusterFirst, or on the host network ClusterFirstWithHostNet."
         ),
         (None, Some((_, service))) => {
-            format!("The cluster has the Service {service}. From a pod, its name is {}.{}.", service.name, service.namespace)
+            format!(
+                "The cluster has the Service {service}. From a pod, its name is {}.{}.",
+                service.name, service.namespace
+            )
         }
         (None, None) => "Correct the name, or create its record.".to_owned(),
     }
@@ -136,13 +145,21 @@ fn bad_certificate(attempt: &Attempt, seen: &SeenCertificate) -> Option<Finding>
             format!("the certificate of the authority {} is out of date", authority.subject),
             "Renew the authority's certificate, in the server's chain and in the client's bundle.",
         )
-        .because(format!("It is valid from {} to {}.", words::date(authority.not_before), words::date(authority.not_after))),
+        .because(format!(
+            "It is valid from {} to {}.",
+            words::date(authority.not_before),
+            words::date(authority.not_after)
+        )),
         (Trust::Bundle(source), Chain::UnknownAuthority) => fault(
             format!("the server's certificate is not signed by an authority in {source}"),
-            &format!("Put the authority that signed it into {source}, or give the server a certificate from one that is there."),
+            &format!(
+                "Put the authority that signed it into {source}, or give the server a certificate from one that is there."
+            ),
         ),
         (Trust::System(owner), Chain::UnknownAuthority) => fault(
-            format!("{owner} has no caBundle, and no authority of the client's system signed the server's certificate"),
+            format!(
+                "{owner} has no caBundle, and no authority of the client's system signed the server's certificate"
+            ),
             "Set the caBundle. If a controller such as cert-manager should inject it, read that controller's log.",
         ),
         (_, Chain::WrongUsage) => fault(
@@ -151,10 +168,16 @@ fn bad_certificate(attempt: &Attempt, seen: &SeenCertificate) -> Option<Finding>
         ),
         _ if !tls.hosts.is_empty() && !tls.hosts.iter().any(|host| leaf.is_for(host)) => {
             let (wanted, own) = (tls.hosts.join(" or "), leaf.hosts());
-            let own = if own.is_empty() { "no name: a common name does not count".to_owned() } else { list(&own, MAX_NAMED) };
+            let own = if own.is_empty() {
+                "no name: a common name does not count".to_owned()
+            } else {
+                list(&own, MAX_NAMED)
+            };
             fault(
                 format!("the server's certificate is not for {wanted}"),
-                &format!("Give the server a certificate that has {wanted} among its subject alternative names."),
+                &format!(
+                    "Give the server a certificate that has {wanted} among its subject alternative names."
+                ),
             )
             .because(format!("It is for {own}."))
         }
@@ -162,20 +185,28 @@ fn bad_certificate(attempt: &Attempt, seen: &SeenCertificate) -> Option<Finding>
     };
     let is_assumed = tls.trust == Trust::Unknown;
     let assumed = "podpath assumes that the real client verifies it. If that does not, add --insecure.";
-    let finding = finding.because(format!("Its subject is {}, and its issuer {}.", leaf.subject, leaf.issuer));
+    let finding =
+        finding.because(format!("Its subject is {}, and its issuer {}.", leaf.subject, leaf.issuer));
     Some(finding.noting(is_assumed.then(|| assumed.to_owned())))
 }
 
 fn bad_status(attempt: &Attempt, server: &str) -> Option<Finding> {
-    let (HttpCheck { path, expected_status }, status) = (attempt.destination.http.as_ref()?, attempt.seen.status?);
+    let (HttpCheck { path, expected_status }, status) =
+        (attempt.destination.http.as_ref()?, attempt.seen.status?);
     let instead = match *expected_status {
         Some(expected) if status != expected => format!(", and not {expected}"),
         None if status >= 500 => String::new(),
         _ => return None,
     };
     let advice = match status {
-        502 | 504 => format!("{server} is a proxy that could not reach its backend. Check the Service behind it."),
+        502 | 504 => {
+            format!("{server} is a proxy that could not reach its backend. Check the Service behind it.")
+        }
         _ => format!("Read the log of {server}."),
     };
-    Some(observed(Cause::HttpStatus, format!("{server} answered HTTP {status} to GET {path}{instead}"), advice))
+    Some(observed(
+        Cause::HttpStatus,
+        format!("{server} answered HTTP {status} to GET {path}{instead}"),
+        advice,
+    ))
 }

@@ -63,7 +63,8 @@ struct PathState {
 impl RunSummary {
     /// Without a check, each client and target of the report's flows counts.
     pub fn new(check: Option<&Check>, report: &Report, objects: &Objects, nodes: &[Facts]) -> Self {
-        let trials = check.map_or_else(|| passive::trials(&report.flows, 0, Expect::Allowed), |it| it.trials.clone());
+        let trials =
+            check.map_or_else(|| passive::trials(&report.flows, 0, Expect::Allowed), |it| it.trials.clone());
         let mut paths: BTreeMap<String, PathState> = BTreeMap::new();
         for trial in &trials {
             let (key, state) = (path_name(trial, objects), PathState::of(trial));
@@ -73,7 +74,8 @@ impl RunSummary {
         }
         let defects = check.into_iter().flat_map(|it| &it.defects).map(|defect| defect.why.clone());
         let findings = check.into_iter().flat_map(|it| &it.findings);
-        let findings = findings.map(|it| format!("{}: {}", it.finding.node.as_deref().unwrap_or_default(), it.summary()));
+        let findings = findings
+            .map(|it| format!("{}: {}", it.finding.node.as_deref().unwrap_or_default(), it.summary()));
         let mut settings: BTreeMap<_, _> =
             nodes.iter().map(|facts| (facts.node.clone(), node_settings(facts, objects))).collect();
         if objects.nodes().next().is_some() {
@@ -87,11 +89,13 @@ impl RunSummary {
         for (subject, old, new) in paired(&before.paths, &self.paths) {
             changes.extend(path_difference(subject, old, new));
         }
-        let fault = |kind, subject: &String| Difference { kind, subject: subject.clone(), before: None, now: None };
+        let fault =
+            |kind, subject: &String| Difference { kind, subject: subject.clone(), before: None, now: None };
         changes.extend(self.faults.difference(&before.faults).map(|it| fault(DifferenceKind::Broke, it)));
         changes.extend(before.faults.difference(&self.faults).map(|it| fault(DifferenceKind::Fixed, it)));
         for (owner, old, new) in paired(&before.settings, &self.settings) {
-            let differing = old.zip(new).into_iter().flat_map(|(old, new)| paired(old, new)).filter(|it| it.1 != it.2);
+            let differing =
+                old.zip(new).into_iter().flat_map(|(old, new)| paired(old, new)).filter(|it| it.1 != it.2);
             changes.extend(differing.map(|(name, before, now)| Difference {
                 kind: DifferenceKind::Setting,
                 subject: format!("{owner} {name}").trim_start().to_owned(),
@@ -116,7 +120,8 @@ impl PathState {
     fn of(trial: &Trial) -> Self {
         let cause = trial.cause.and_then(|cause| serde_json::json!(cause).as_str().map(str::to_owned));
         let detail = trial.status.map(|status| format!("HTTP {status}")).or(cause);
-        let words = format!("{}{}", trial.result.name(), detail.map(|it| format!(" ({it})")).unwrap_or_default());
+        let words =
+            format!("{}{}", trial.result.name(), detail.map(|it| format!(" ({it})")).unwrap_or_default());
         Self { grade: trial.result, words, ms: trial.ms }
     }
 }
@@ -126,8 +131,12 @@ fn path_difference(subject: &str, old: Option<&PathState>, new: Option<&PathStat
     let kind = match (old, new) {
         (None, _) => DifferenceKind::Added,
         (_, None) => DifferenceKind::Removed,
-        (Some(old), Some(new)) if new.grade != old.grade && new.grade == Grade::Failed => DifferenceKind::Broke,
-        (Some(old), Some(new)) if old.grade == Grade::Failed && new.grade == Grade::Passed => DifferenceKind::Fixed,
+        (Some(old), Some(new)) if new.grade != old.grade && new.grade == Grade::Failed => {
+            DifferenceKind::Broke
+        }
+        (Some(old), Some(new)) if old.grade == Grade::Failed && new.grade == Grade::Passed => {
+            DifferenceKind::Fixed
+        }
         _ if before != now => DifferenceKind::Changed,
         (Some(old), Some(new)) => {
             let (old, new) = (old.ms?, new.ms?);
@@ -146,11 +155,17 @@ fn path_name(trial: &Trial, objects: &Objects) -> String {
         Some(Workload::of(objects.pod(&Name::new(namespace, name))?).to_string())
     };
     let client = workload(&trial.client).unwrap_or_else(|| trial.client.clone());
+    let on_node = trial.on_node.as_ref().map(|node| format!(" on {node}")).unwrap_or_default();
+    // Which pods stood for two nodes may differ from run to run.
+    if let (Some(from), false) = (&trial.from_node, on_node.is_empty()) {
+        return format!("pods on {from} → pods{on_node}");
+    }
+    let client = trial.from_node.as_ref().map_or(client, |node| format!("pods on {node}"));
     match trial.target.split(' ').next().filter(|name| !name.is_empty()) {
         None => format!("{client} → {}", trial.address),
         Some(name) => {
             let target = name.strip_prefix("pod/").and_then(workload).unwrap_or_else(|| name.to_owned());
-            format!("{client} → {target} {}", trial.port.trim_start_matches("0/"))
+            format!("{client} → {target}{on_node} {}", trial.port.trim_start_matches("0/"))
         }
     }
 }
@@ -159,22 +174,30 @@ fn path_name(trial: &Trial, objects: &Objects) -> String {
 fn node_settings(facts: &Facts, objects: &Objects) -> BTreeMap<String, String> {
     let links = facts.snapshot.links.iter().filter(|link| !link.to_pod && !link.loopback);
     let is_setting = |name: &str| {
-        let device = name.split_once(".conf.").or(name.split_once(".neigh.")).and_then(|(_, rest)| rest.split('.').next());
-        let is_own = |device: &str| device == "all" || links.clone().any(|link| link.name.replace('.', "/") == device);
+        let device = name
+            .split_once(".conf.")
+            .or(name.split_once(".neigh."))
+            .and_then(|(_, rest)| rest.split('.').next());
+        let is_own =
+            |device: &str| device == "all" || links.clone().any(|link| link.name.replace('.', "/") == device);
         !name.ends_with("_count") && device.is_none_or(is_own)
     };
     let sysctls = facts.snapshot.sysctls.iter().filter(|(name, _)| is_setting(name));
-    let mut settings: BTreeMap<_, _> = sysctls.map(|(name, value)| (name.clone(), value.trim().to_owned())).collect();
+    let mut settings: BTreeMap<_, _> =
+        sysctls.map(|(name, value)| (name.clone(), value.trim().to_owned())).collect();
     settings.extend(links.clone().map(|link| (format!("MTU of {}", link.name), link.mtu.to_string())));
     settings.insert("kernel".to_owned(), facts.kernel.clone());
-    settings.extend(objects.node(&facts.node).map(|node| ("kubelet".to_owned(), node.kubelet_version.clone())));
+    settings
+        .extend(objects.node(&facts.node).map(|node| ("kubelet".to_owned(), node.kubelet_version.clone())));
     settings
 }
 
 /// Each with a digest of its rules.
 fn policies(objects: &Objects) -> BTreeMap<String, String> {
     use sha2::{Digest, Sha256};
-    let digest = |text: String| Sha256::digest(text).iter().take(4).map(|byte| format!("{byte:02x}")).collect::<String>();
+    let digest = |text: String| {
+        Sha256::digest(text).iter().take(4).map(|byte| format!("{byte:02x}")).collect::<String>()
+    };
     let all = objects.policy_objects().policies();
     all.map(|policy| (policy.id.to_string(), format!("version {}", digest(format!("{policy:?}"))))).collect()
 }

@@ -104,12 +104,27 @@ pub enum TargetObject<'a> {
 impl Destination {
     pub fn new(name: String, address: SocketAddr, app_protocol: AppProtocol, node: Option<&str>) -> Self {
         let (question, search, host, http, tls, role) = Default::default();
-        Self { name, address, app_protocol, node: node.map(str::to_owned), question, search, host, http, tls, role }
+        Self {
+            name,
+            address,
+            app_protocol,
+            node: node.map(str::to_owned),
+            question,
+            search,
+            host,
+            http,
+            tls,
+            role,
+        }
     }
 
     /// As in `pod/shop/web`, or else the address.
     pub fn name_or_address(&self) -> String {
-        self.name.split(' ').next().filter(|name| !name.is_empty()).map_or_else(|| self.to_string(), str::to_owned)
+        self.name
+            .split(' ')
+            .next()
+            .filter(|name| !name.is_empty())
+            .map_or_else(|| self.to_string(), str::to_owned)
     }
 
     /// Saved logs have it only in `name`, as `KIND/NAME` and then perhaps a space and a label.
@@ -159,10 +174,11 @@ impl AppProtocol {
 
     pub fn proto(self) -> Proto {
         match self {
-            Self::Tls | Self::Https | Self::Http | Self::DnsOverTcp | Self::Tcp | Self::Handshake => Proto::TCP,
+            Self::Tls | Self::Https | Self::Http | Self::DnsOverTcp | Self::Tcp | Self::Handshake => {
+                Proto::TCP
+            }
             Self::Dns | Self::Udp => Proto::UDP,
             Self::Echo => Proto::ICMP,
         }
     }
 }
-

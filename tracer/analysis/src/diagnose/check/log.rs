@@ -168,4 +168,3 @@ impl Client {
         self.pod.as_deref().unwrap_or(&self.node)
     }
 }
-

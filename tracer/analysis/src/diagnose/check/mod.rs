@@ -112,7 +112,8 @@ pub fn grade(mut log: Log, report: &mut Report, objects: &Objects, nodes: &[Fact
 
 /// Runs `doctor` on the nodes that the check chose for it.
 fn examine(log: &mut Log, nodes: &[Facts], objects: &Objects) -> Vec<CheckFinding> {
-    let with_names = |facts: &Facts| Some(Facts { names: Some(log.examined.get(&facts.node)?.clone()), ..facts.clone() });
+    let with_names =
+        |facts: &Facts| Some(Facts { names: Some(log.examined.get(&facts.node)?.clone()), ..facts.clone() });
     let examined: Vec<Facts> = nodes.iter().filter_map(with_names).collect();
     if examined.is_empty() {
         return Vec::new();
@@ -123,7 +124,10 @@ fn examine(log: &mut Log, nodes: &[Facts], objects: &Objects) -> Vec<CheckFindin
         log.not_tested.push(format!("doctor's check {}: {}", check.name, why.trim_end_matches('.')));
     }
     if checkup.findings.is_empty() {
-        log.notes.push(format!("doctor found no fault on {}.", crate::prose::counted(examined.len() as u64, "node")));
+        log.notes.push(format!(
+            "doctor found no fault on {}.",
+            crate::prose::counted(examined.len() as u64, "node")
+        ));
     }
     checkup.findings
 }
@@ -141,4 +145,3 @@ fn judge(expect: Expect, ending: &ConnectOutcome, verdict: &Verdict) -> Grade {
         _ => Grade::Inconclusive,
     }
 }
-

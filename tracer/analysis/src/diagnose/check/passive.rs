@@ -40,7 +40,8 @@ pub fn trials(flows: &[FlowReport], first: usize, expect: Expect) -> Vec<Trial> 
         cells.entry(key).or_default().push((judge(expect, &ConnectOutcome::Sent, &flow.verdict), place));
     }
     let trial = |((target, address, client), graded): (_, Vec<(Grade, usize)>)| {
-        let &(result, place) = graded.iter().min_by_key(|&&(grade, place)| (grade, flows[place].verdict.degraded.is_none()))?;
+        let &(result, place) =
+            graded.iter().min_by_key(|&&(grade, place)| (grade, flows[place].verdict.degraded.is_none()))?;
         let (flow, alike) = (&flows[place], graded.iter().filter(|(grade, _)| *grade == result).count());
         Some(Trial {
             group: "Real traffic".into(),

@@ -42,10 +42,13 @@ pub fn claim(attempts: &[Attempt], flows: Vec<FlowReport>) -> (Vec<Option<FlowRe
     let mut own: Vec<_> = attempts.iter().map(&mut claim).collect();
     others.extend(by_source.into_values().flatten());
     // A NAT in front of the cluster changes the source address, and mostly keeps the port.
-    for (attempt, own) in attempts.iter().zip(&mut own).filter(|(it, own)| it.client.is_outside && own.is_none()) {
+    for (attempt, own) in
+        attempts.iter().zip(&mut own).filter(|(it, own)| it.client.is_outside && own.is_none())
+    {
         let (source, destination) = (attempt.seen.source, attempt.destination.address);
         let is_it = |flow: &FlowReport| {
-            let is_called = flow.dport == Some(destination.port()) || attempt.destination.role == Role::LoadBalancer;
+            let is_called =
+                flow.dport == Some(destination.port()) || attempt.destination.role == Role::LoadBalancer;
             is_called && flow.client.pod.is_none() && source.is_some_and(|it| flow.sport == Some(it.port()))
         };
         *own = others.iter().position(is_it).map(|place| others.swap_remove(place));
@@ -76,7 +79,10 @@ pub fn flow(attempt: &Attempt, recorded: Option<FlowReport>, time: Timestamp) ->
         Outcome::Unknown
             if matches!(
                 ending,
-                ConnectOutcome::Answered | ConnectOutcome::Silent | ConnectOutcome::ServerFailure(_) | ConnectOutcome::NoSuchName
+                ConnectOutcome::Answered
+                    | ConnectOutcome::Silent
+                    | ConnectOutcome::ServerFailure(_)
+                    | ConnectOutcome::NoSuchName
             ) =>
         {
             flow.verdict = by_client(attempt, flow.server.node.clone());
@@ -111,7 +117,9 @@ fn by_client(attempt: &Attempt, server_node: Option<String>) -> Verdict {
     let (outcome, cause, node) = match ending {
         ConnectOutcome::Answered => (Outcome::Delivered, None, server_node),
         ConnectOutcome::Silent => (Outcome::Unanswered, Some(Cause::Application), server_node),
-        ConnectOutcome::ServerFailure(_) | ConnectOutcome::NoSuchName => (Outcome::Refused, Some(Cause::Application), server_node),
+        ConnectOutcome::ServerFailure(_) | ConnectOutcome::NoSuchName => {
+            (Outcome::Refused, Some(Cause::Application), server_node)
+        }
         ConnectOutcome::NoRoute(_) => (Outcome::Refused, Some(Cause::NoRoute), client_node),
         ConnectOutcome::Refused(_) => (Outcome::Refused, None, None),
         _ => (Outcome::Unknown, None, client_node),

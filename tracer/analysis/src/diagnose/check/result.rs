@@ -116,7 +116,8 @@ pub enum Chain {
 
 impl ClientResult {
     pub fn only(ending: ConnectOutcome) -> Self {
-        let (source, full_request, full_reply, remark, steps, status, certificate, addresses) = Default::default();
+        let (source, full_request, full_reply, remark, steps, status, certificate, addresses) =
+            Default::default();
         Self { source, ending, full_request, full_reply, remark, steps, status, certificate, addresses }
     }
 }
@@ -151,7 +152,10 @@ impl ConnectOutcome {
 
     /// Whether the client has proof that something of its own reached the server.
     pub fn got_through(&self) -> bool {
-        matches!(self, Self::Answered | Self::Stalled | Self::Silent | Self::ServerFailure(_) | Self::NoSuchName)
+        matches!(
+            self,
+            Self::Answered | Self::Stalled | Self::Silent | Self::ServerFailure(_) | Self::NoSuchName
+        )
     }
 }
 

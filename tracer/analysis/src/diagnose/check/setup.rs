@@ -14,7 +14,9 @@ pub fn explain(attempt: &Attempt, flow: &mut FlowReport, objects: &Objects) -> O
         flow.verdict.why.push(format!("The pod {} is not ready. It {why}.", pod.name));
     }
     match (attempt.destination.role, flow.verdict.cause) {
-        (Role::ForeignResolver, cause) if !attempt.seen.ending.got_through() && cause != Some(Cause::NetworkPolicy) => {
+        (Role::ForeignResolver, cause)
+            if !attempt.seen.ending.got_through() && cause != Some(Cause::NetworkPolicy) =>
+        {
             Some(dead_resolver(attempt, flow, objects))
         }
         (Role::HostPort, Some(Cause::NoListener)) if flow.server.address == flow.dst => {
@@ -47,8 +49,12 @@ fn dead_resolver(attempt: &Attempt, flow: &mut FlowReport, objects: &Objects) ->
         _ => "Correct the client's /etc/resolv.conf, or bring that name server back.".to_owned(),
     };
     // Whatever else the nodes did with a packet for nobody, the address is the mistake.
-    if matches!(flow.verdict.cause, None | Some(Cause::NoRoute | Cause::Neighbour | Cause::ServiceRules | Cause::NotMasqueraded)) {
-        let finding = Finding::new(Cause::Dns, Evidence::Observed, format!("no name server answers at {address}"));
+    if matches!(
+        flow.verdict.cause,
+        None | Some(Cause::NoRoute | Cause::Neighbour | Cause::ServiceRules | Cause::NotMasqueraded)
+    ) {
+        let finding =
+            Finding::new(Cause::Dns, Evidence::Observed, format!("no name server answers at {address}"));
         replace_verdict(attempt, flow, Outcome::Unanswered, finding);
     }
     let why = format!("{} uses the name server {address}, which does not answer it.", client.name());
@@ -63,7 +69,9 @@ fn wrong_target_port(attempt: &Attempt, flow: &mut FlowReport, objects: &Objects
     });
     let mut ports = services.flat_map(|service| service.ports.iter().map(move |port| (service, port)));
     let (service, port) = ports.find(|(service, port)| {
-        objects.endpoints(&service.name, port).any(|it| (it.address, it.port) == (flow.server.address, refused))
+        objects
+            .endpoints(&service.name, port)
+            .any(|it| (it.address, it.port) == (flow.server.address, refused))
     })?;
     let fault = ServiceFault::undeclared_port(objects, service, port)?;
     flow.verdict.fix = None;

@@ -122,3 +122,27 @@ fn a_passive_check_names_the_targets_that_nobody_called() {
     let mut report = Report { flows: vec![recorded(1, Outcome::Delivered, None)], ..Report::default() };
     assert_eq!(grade(log, &mut report).not_tested, ["pod/n/web 10.0.1.9:444, to which no traffic was seen"]);
 }
+
+#[test]
+fn repeats_give_their_loss_and_percentiles() {
+    let mut attempts: Vec<_> = (1..=20).map(|time| attempt(time, ConnectOutcome::Answered)).collect();
+    attempts
+        .iter_mut()
+        .zip(1..)
+        .for_each(|(attempt, time)| attempt.seen.steps.connect_ms = Some(time.into()));
+    attempts[19].seen.ending = ConnectOutcome::TimedOut;
+    let log = Log { attempts, repeated: true, ..Log::default() };
+    let check = grade(log.clone(), &mut Report::default());
+    let [Trial { result: Grade::Failed, repeats: Some(repeats), .. }] = check.trials.as_slice() else {
+        panic!("{check:?}")
+    };
+    assert_eq!((repeats.count, repeats.failed, repeats.loss_percent), (20, 1, 5.0));
+    assert_eq!(repeats.times, Some(Percentiles { p50_ms: 10.0, p90_ms: 18.0, p99_ms: 19.0, max_ms: 19.0 }));
+    for (max, expected) in [(5.0, Grade::Passed), (4.0, Grade::Failed)] {
+        let limits = Limits { max_loss_percent: Some(max), ..Limits::default() };
+        assert_eq!(
+            super::grade(log.clone(), &mut Report::default(), &Objects::default(), &[], limits).result,
+            expected
+        );
+    }
+}

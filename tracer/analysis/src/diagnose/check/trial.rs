@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::{Attempt, ConnectOutcome, Grade, SeenCertificate, Step, Steps, TargetObject};
+use super::{Attempt, ConnectOutcome, Grade, Role, SeenCertificate, Step, Steps, TargetObject};
 use crate::diagnose::{Cause, FlowReport};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -41,6 +41,12 @@ pub struct Trial {
     pub not_tried: Option<String>,
     #[serde(skip)]
     pub is_service: bool,
+    /// The node that the address belongs to, where the target's name does not say.
+    #[serde(skip)]
+    pub on_node: Option<String>,
+    /// Where the client stands for all pods of its node.
+    #[serde(skip)]
+    pub from_node: Option<String>,
     /// As in `443/tcp`.
     #[serde(skip)]
     pub port: String,
@@ -91,26 +97,46 @@ impl Trial {
             cause,
             ms: seen.steps.total_ms().filter(|_| seen.ending == ConnectOutcome::Answered),
             steps: seen.steps,
-            failed_step: flow.filter(|it| it.verdict.outcome.is_failure() || seen.ending.is_failure()).map(|_| failed_step(attempt, cause)),
+            failed_step: flow
+                .filter(|it| it.verdict.outcome.is_failure() || seen.ending.is_failure())
+                .map(|_| failed_step(attempt, cause)),
             status: seen.status,
             backend: flow.filter(|_| is_service).and_then(|flow| flow.server.pod.clone()),
             certificate: seen.certificate.clone(),
             repeats: None,
-            not_tried: if let ConnectOutcome::NotTried(why) = &seen.ending { Some(why.clone()) } else { None },
+            not_tried: if let ConnectOutcome::NotTried(why) = &seen.ending {
+                Some(why.clone())
+            } else {
+                None
+            },
             is_service,
+            on_node: destination
+                .node
+                .clone()
+                .filter(|_| is_service || matches!(destination.role, Role::Path | Role::HostPort)),
+            from_node: (destination.role == Role::Path).then(|| client.node.clone()),
             port: format!("{}/{}", destination.address.port(), destination.app_protocol.proto()),
         }
     }
 
     /// The worst of one cell's connections stands for all. Failures within `max_loss_percent` let it pass.
-    pub(super) fn merged(repeats: Vec<Self>, flows: &[FlowReport], max_loss_percent: Option<f64>) -> Option<Self> {
+    pub(super) fn merged(
+        repeats: Vec<Self>,
+        flows: &[FlowReport],
+        max_loss_percent: Option<f64>,
+    ) -> Option<Self> {
         let tried = || repeats.iter().filter(|trial| trial.not_tried.is_none());
-        let (count, failed) = (tried().count(), tried().filter(|trial| trial.result == Grade::Failed).count());
+        let (count, failed) =
+            (tried().count(), tried().filter(|trial| trial.result == Grade::Failed).count());
         let times = Percentiles::of(tried().filter_map(|trial| trial.ms).collect());
         let loss_percent = 100.0 * failed as f64 / count.max(1) as f64;
-        let is_healthy = |trial: &Self| trial.flow.is_none_or(|place| flows[place].verdict.degraded.is_none());
+        let is_healthy =
+            |trial: &Self| trial.flow.is_none_or(|place| flows[place].verdict.degraded.is_none());
         let mut worst = repeats.into_iter().min_by_key(|trial| (trial.result, is_healthy(trial)))?;
-        if worst.result == Grade::Failed && failed < count && max_loss_percent.is_some_and(|max| loss_percent <= max) {
+        if worst.result == Grade::Failed
+            && failed < count
+            && max_loss_percent.is_some_and(|max| loss_percent <= max)
+        {
             worst.result = Grade::Passed;
         }
         worst.ms = times.map(|times| times.p50_ms);
@@ -125,7 +151,11 @@ fn failed_step(Attempt { destination, seen, .. }: &Attempt, cause: Option<Cause>
         Dns => Step::Dns,
         Udp | Echo => Step::Answer,
         _ if seen.steps.connect_ms.is_none() => Step::Connect,
-        protocol if protocol.has_tls() && (seen.steps.tls_ms.is_none() || cause == Some(Cause::Certificate)) => Step::Tls,
+        protocol
+            if protocol.has_tls() && (seen.steps.tls_ms.is_none() || cause == Some(Cause::Certificate)) =>
+        {
+            Step::Tls
+        }
         Http | Https => Step::Http,
         _ => Step::Answer,
     }

@@ -16,8 +16,7 @@ pub fn note(log: &mut Log) {
     let unproved = |proves: fn(&ClientResult) -> bool| {
         let ends = |attempt: &Attempt| (attempt.client.clone(), attempt.destination.address.ip());
         let proved: BTreeSet<_> = answered().filter(|attempt| proves(&attempt.seen)).map(ends).collect();
-        let open =
-            answered().filter(|it| could_prove(it) && !proved.contains(&ends(it)));
+        let open = answered().filter(|it| could_prove(it) && !proved.contains(&ends(it)));
         short_list(open.map(|attempt| attempt.destination.address.ip().to_string()).collect())
     };
     let requests = unproved(|seen| seen.full_request)
@@ -25,9 +24,13 @@ pub fn note(log: &mut Log) {
     let replies = unproved(|seen| seen.full_reply)
         .map(|from| format!("full-size replies from {from}: the answers were smaller"));
 
-    let unverified = answered().filter(|it| lacks_verification(it)).map(|it| it.destination.name_or_address());
-    let unverified = short_list(unverified.collect())
-        .map(|servers| format!("whether the real clients trust the authority of {servers} (--cacert)"));
+    let unverified =
+        answered().filter(|it| lacks_verification(it)).map(|it| it.destination.name_or_address());
+    let unverified = short_list(unverified.collect()).map(|servers| {
+        format!(
+            "who signed the certificates of {servers}: it is not known which authorities their clients trust"
+        )
+    });
 
     let mut remarks: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
     for attempt in &log.attempts {
@@ -50,11 +53,12 @@ fn lacks_verification(Attempt { destination, seen, .. }: &Attempt) -> bool {
 fn certificate_remark(attempt: &Attempt) -> Option<String> {
     const SOON_SECONDS: i64 = 14 * 24 * 3600;
     let seen = attempt.seen.certificate.as_ref()?;
-    let (until, left) = (words::date(seen.leaf.not_after), seen.leaf.not_after.as_second() - seen.seen_at.as_second());
+    let (until, left) =
+        (words::date(seen.leaf.not_after), seen.leaf.not_after.as_second() - seen.seen_at.as_second());
     match &attempt.destination.tls.trust {
-        Trust::Anything(setting) if left < 0 => {
-            Some(format!("sent a certificate that expired on {until}. Its caller does not verify it: {setting}"))
-        }
+        Trust::Anything(setting) if left < 0 => Some(format!(
+            "sent a certificate that expired on {until}. Its caller does not verify it: {setting}"
+        )),
         Trust::Anything(_) => None,
         _ => (0..SOON_SECONDS).contains(&left).then(|| format!("sent a certificate that expires on {until}")),
     }
@@ -63,4 +67,3 @@ fn certificate_remark(attempt: &Attempt) -> Option<String> {
 pub fn short_list(names: BTreeSet<String>) -> Option<String> {
     (!names.is_empty()).then(|| list(&Vec::from_iter(names), 4))
 }
-

@@ -16,8 +16,8 @@ use super::paths::PathTable;
 use super::transit::Transits;
 use super::trial::Trials;
 use super::{Cause, FlowReport, Outcome, Report, describe};
-use crate::path::DNS_PORT;
 use crate::kubernetes::Objects;
+use crate::path::DNS_PORT;
 use crate::path::{Clocks, Direction, Flow, Leg, LegId, NodeId, RecordedNode, Tracker};
 use podpath_recording::{Event, Header, NetnsId, Proto, Record, Time, Tuple};
 

@@ -6,8 +6,8 @@ use foldhash::{HashMap, HashSet};
 
 use super::fragments::{self, Incomplete};
 use super::{ANSWER_TIMEOUT, Delivery, Doubt, Failure, Observed, Progress, Silence};
-use crate::path::DNS_PORT;
 use crate::diagnose::transit::{Transit, TransitFate};
+use crate::path::DNS_PORT;
 use crate::path::Direction::{Reply, Request};
 use crate::path::{Direction, DropClass, Fate, Fingerprint, Flow, Step, Trail};
 

@@ -8,9 +8,9 @@ use podpath_recording::{Proto, Tuple};
 use super::manifest::{Manifest, Scope};
 use super::opening::{Form, Opening, Place, Probe, Purpose, Remote, Traffic};
 use super::{PolicyFix, forms};
-use crate::path::DNS_PORT;
 use crate::kubernetes::policy::Action;
 use crate::kubernetes::{Objects, Pod, Selector, Service, ServicePort};
+use crate::path::DNS_PORT;
 use crate::policy::reach::{
     Check, Checkpoint, DecidedBy, Decision, Evaluator, Leg, Packet, Question, Reach, Stage, Subject,
 };

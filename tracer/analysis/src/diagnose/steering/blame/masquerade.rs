@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use super::{Suspects, edits};
-use crate::path::DNS_PORT;
 use crate::diagnose::case::Case;
 use crate::diagnose::steering::edge::{Edge, Source};
 use crate::diagnose::steering::owner::{self, RuleOwner};
 use crate::diagnose::steering::passage::Passage;
 use crate::diagnose::steering::peers::{CALICO_PROTOCOLS, is_private};
 use crate::diagnose::{Cause, Evidence};
+use crate::path::DNS_PORT;
 use crate::path::Direction;
 use crate::{Finding, Fix};
 use podpath_netfilter::{Backend, Family, HookPoint, RuleRef, Ruleset, SteeringRule};
