@@ -40,9 +40,9 @@ fn a_url_has_steps_and_the_pods_hosts_file_and_proxy_are_told() {
             "sets HTTPS_PROXY, and its NO_PROXY does not cover old.test",
         ]);
     sh(&format!("grep -r not-for-a-ticket {folder}")).exits(1);
-    quick_check("wbe.shop:80 --from pod/shop/pinned")
-        .exits(1)
-        .says(&["wbe.shop does not exist", "its name is web.shop"]);
+    let unknown = quick_check("wbe.shop:80 --from pod/shop/pinned -o json").exits(1);
+    assert_eq!(unknown.faults()[0], "shop/pinned svc/kube-system/kube-dns refused dns agent-2");
+    unknown.says(&["wbe.shop does not exist", "its name is web.shop"]);
 }
 
 #[test]

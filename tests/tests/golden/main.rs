@@ -17,6 +17,8 @@ const SCHEMA: &str = include_str!("../../../docs/schema.json");
 
 /// Only the scenarios in a disposable VM produce these.
 const CAUSES_WITHOUT_A_CASE: [&str; 2] = ["conntrack_full", "conntrack_clash"];
+/// No recording shows these. The cluster's tests have each.
+const CAUSES_OF_A_CHECK: [&str; 4] = ["certificate", "http_status", "dns", "load_balancer"];
 
 #[test]
 fn every_case_gets_its_verdicts_in_any_file_order() -> Result<()> {
@@ -38,7 +40,8 @@ fn every_cause_has_a_case() -> Result<()> {
     let covered: BTreeSet<&str> = flows.flat_map(expected::Flow::causes).collect();
     let schema: Value = serde_json::from_str(SCHEMA)?;
     let causes = list(&schema["$defs"]["cause"]["enum"]).iter().filter_map(Value::as_str);
-    let uncovered: BTreeSet<&str> = causes.filter(|cause| !covered.contains(cause)).collect();
+    let uncovered: BTreeSet<&str> =
+        causes.filter(|cause| !covered.contains(cause) && !CAUSES_OF_A_CHECK.contains(cause)).collect();
     assert_eq!(
         uncovered,
         CAUSES_WITHOUT_A_CASE.into(),

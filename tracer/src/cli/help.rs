@@ -26,6 +26,13 @@ const EXAMPLES: &[(&str, &[Example])] = &[
             ("Both connections that `kubectl top` needs", "podpath check metrics"),
             ("From a pod to a Service", "podpath check svc/shop/web:443 --from pod/shop/client"),
             (
+                "A URL, as the pods resolve it",
+                "podpath check http://web.shop/health --from deploy/shop/front",
+            ),
+            ("A LoadBalancer or NodePort, from this machine", "podpath check svc/shop/web --from here"),
+            ("What is this pod failing to reach?", "podpath check --from pod/shop/client"),
+            ("What did the upgrade change?", "podpath check cluster --baseline before"),
+            (
                 "Watch real traffic, and keep the recordings",
                 "podpath check dns --passive --duration 10m -w dns",
             ),

@@ -111,6 +111,7 @@ pub fn cause_of(verdict: &Verdict) -> (&'static str, &'static str) {
     match (verdict.outcome, verdict.cause) {
         (Outcome::Refused, Some(Cause::Application)) => (" ", "by the application"),
         (Outcome::Refused, Some(Cause::Middlebox)) => (": ", "a middlebox reset the connection"),
+        (_, Some(Cause::Underlay)) if verdict.node.is_none() => (" ", "before it reached the cluster"),
         (Outcome::Unknown, Some(Cause::Application)) => (SUSPECTED, "the application"),
         (Outcome::Unknown, Some(cause)) => (SUSPECTED, cause_parts(cause).1),
         (_, own) => own.map_or(("", ""), cause_parts),

@@ -14,7 +14,7 @@ cd root
 mkdir -p dev proc sys run tmp root home/oncall var/lib/containerd var/lib/kubelet var/log opt/kubernetes
 mount --bind -o ro "$KUBERNETES" opt/kubernetes
 for folder in dev run var/lib/containerd var/lib/kubelet; do
-    mount -t tmpfs -o mode=755,size=1g tmpfs $folder
+    mount -t tmpfs -o mode=755,size=4g tmpfs $folder
 done
 # As on a hardened host.
 mount -o remount,noexec run

@@ -62,7 +62,7 @@ plugins:
     exemptions: {namespaces: [kube-system]}
 END
     key=$state/server.key certificate=$state/server.crt
-    supervise etcd --data-dir /run/etcd --unsafe-no-fsync --log-level warn \
+    supervise etcd --data-dir /run/etcd --quota-backend-bytes 4000000000 --unsafe-no-fsync --log-level warn \
         --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379
     # The watch cache waits for progress notifications that an older etcd never sends.
     supervise kube-apiserver --watch-cache=false \

@@ -72,7 +72,7 @@ impl Answer {
         seen: &mut ClientResult,
     ) -> ConnectOutcome {
         if self.is_other_protocol {
-            seen.steps.answer_ms = waited;
+            seen.steps.answer_ms = waited.filter(|_| destination.http.is_none());
             let failure = ConnectOutcome::ServerFailure("with something other than HTTP".to_owned());
             return if destination.http.is_some() { failure } else { ConnectOutcome::Answered };
         }

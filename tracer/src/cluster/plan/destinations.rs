@@ -15,6 +15,12 @@ use super::ports::{self, ServerPort};
 
 pub const SAMPLED_ENDPOINTS: usize = 10;
 
+/// The error may end on a question, which suggests another name.
+pub fn leads_nowhere(lead: &str, service: &Name, port: &PortRef, error: &anyhow::Error) -> String {
+    let error = error.to_string();
+    format!("{lead} svc/{service}:{port}, but {error}{}", if error.ends_with('?') { "" } else { "." })
+}
+
 impl<'a> Planner<'a> {
     /// A port that no object declares. DNS uses both transports.
     fn undeclared(&self, number: u16) -> Vec<ServerPort<'a>> {
@@ -136,7 +142,9 @@ impl<'a> Planner<'a> {
             SAMPLED_ENDPOINTS,
             &format!("endpoints of {label}"),
         ) {
-            destinations.push(self.endpoint_destination(endpoint, app_protocol));
+            let destination = self.endpoint_destination(endpoint, app_protocol);
+            // A client of a name or a route never gets to a pod that is not ready.
+            destinations.extend((endpoint.ready || !self.plan.log.by_name).then_some(destination));
         }
         if app_protocol.has_tls() {
             let host = format!("{}.{}.svc", service.name.name, service.name.namespace);

@@ -4,6 +4,7 @@ use anyhow::Result;
 
 use super::Planner;
 use super::clients::Clients;
+use super::destinations::leads_nowhere;
 use super::names::NamedServer;
 use crate::cluster::target::Url;
 use podpath_analysis::diagnose::check::{
@@ -108,7 +109,7 @@ impl<'a> Planner<'a> {
             self.service_destinations(name, Some(&PortRef::Number(server.port))).unwrap_or_else(|error| {
                 self.plan.log.add_defect(Defect::new(
                     target,
-                    format!("It calls svc/{name}:{}, but {error}.", server.port),
+                    leads_nowhere("It calls", name, &PortRef::Number(server.port), &error),
                 ));
                 Vec::new()
             });

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 
 use super::Planner;
 use super::clients::pod_client;
+use super::destinations::leads_nowhere;
 use super::names::NamedServer;
 use super::ports::ServerPort;
 use super::trust::unverified;
@@ -111,9 +112,10 @@ impl<'a> Planner<'a> {
             return Ok(());
         }
         let mut backends = self.service_destinations(name, Some(port)).unwrap_or_else(|error| {
-            self.plan
-                .log
-                .add_defect(Defect::new(label, format!("{shown} leads to svc/{name}:{port}, but {error}.")));
+            self.plan.log.add_defect(Defect::new(
+                label,
+                leads_nowhere(&format!("{shown} leads to"), name, port, &error),
+            ));
             Vec::new()
         });
         let speaks_http_2 = self.objects.service(name).is_some_and(|service| {

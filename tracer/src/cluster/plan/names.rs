@@ -194,7 +194,7 @@ impl<'a> Planner<'a> {
                 ));
             }
         }
-        let failure = || format!("{name} did not resolve for {who}");
+        let failure = || format!("{name} did not resolve");
         Ok(Some(Some(resolution).filter(|it| !it.addresses.is_empty()).ok_or_else(failure)))
     }
 

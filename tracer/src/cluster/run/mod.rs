@@ -6,6 +6,7 @@ mod interrupt;
 mod setup;
 mod survey;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
@@ -26,7 +27,10 @@ use podpath_analysis::prose::counted;
 /// Fills `folder`, and returns the log that it put there.
 pub fn check(request: &Request, access: &Access, folder: &Folder) -> Result<Log> {
     request.validate()?;
-    let binaries = AgentBinaries::read(&access.agent_binary)?;
+    let binaries = Arc::new(AgentBinaries::read(&access.agent_binary)?);
+    if access.image.is_none() {
+        binaries.compress_own();
+    }
     block_on(async {
         let (mut interrupt, cleanup, progress) =
             (Interrupt::listen()?, Cleanup::default(), Progress::default());

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
 use flate2::Compression;
@@ -74,6 +74,12 @@ impl AgentBinaries {
         let given = given.iter().map(|path| AgentBinary::read(path, Vec::new()));
         let own = AgentBinary::read(Path::new("/proc/self/exe"), libraries()?);
         given.chain([own]).collect::<Result<_>>().map(Self)
+    }
+
+    /// Does the work while the nodes' pods start, and not when the first of them waits for it.
+    pub fn compress_own(self: &Arc<Self>) {
+        let binaries = self.clone();
+        std::thread::spawn(move || binaries.0.last().map(|own| own.program.compressed().len()));
     }
 
     /// `architecture` is as Kubernetes or as `uname -m` names it. Where it is not known, ours is tried.

@@ -81,16 +81,16 @@ fn wrong_target_port(attempt: &Attempt, flow: &mut FlowReport, objects: &Objects
 /// For a connection from outside that failed, and that is in no recording although its nodes were recorded.
 pub fn never_arrived(attempt: &Attempt, flow: &mut FlowReport) {
     let destination = &attempt.destination;
-    let (cause, place, advice) = match (destination.role, &destination.node) {
+    let (cause, what, advice) = match (destination.role, &destination.node) {
         (Role::LoadBalancer, _) => (
             Cause::LoadBalancer,
-            "any recorded node",
+            "the connection reached no node",
             "Check the load balancer: that its address is announced or routed to it, its listener on this port, its \
              health checks, and the firewalls before and behind it.",
         ),
-        (_, Some(node)) => (
+        (_, Some(_)) => (
             Cause::Underlay,
-            node.as_str(),
+            "no packet of it arrived there",
             "Check the route to the node, and the firewalls or security groups in front of it.",
         ),
         _ => return,
@@ -99,7 +99,7 @@ pub fn never_arrived(attempt: &Attempt, flow: &mut FlowReport) {
         ConnectOutcome::TimedOut | ConnectOutcome::NoRoute(_) => Outcome::Lost,
         _ => Outcome::Refused,
     };
-    let finding = Finding::new(cause, Evidence::Inferred, format!("the connection never reached {place}"))
+    let finding = Finding::new(cause, Evidence::Inferred, what)
         .because(crate::prose::sentence(&attempt.seen.ending.to_string()))
         .fix(Fix::next_step(advice));
     replace_verdict(attempt, flow, outcome, finding);
