@@ -117,7 +117,8 @@ fn a_node_name_from_a_drop_in_is_only_a_remark_where_the_certificate_agrees() ->
         )
         .file(&format!("/host{AGENT}/client-kubelet.crt"), &pem);
     let checkup = Checkup::amid(&debug_pod, &node()?, "a")?;
-    assert_eq!((checkup.status("names"), &checkup.json["node"]), ("passed", &"worker-1".into()));
+    assert_eq!(checkup.status("names"), "passed");
+    assert_eq!(checkup.json["node"], "worker-1");
     Ok(())
 }
 

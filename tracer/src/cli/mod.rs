@@ -47,7 +47,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    Check(check::Args),
+    Check(Box<check::Args>),
     CanReach(can_reach::Args),
     Trace(trace::Args),
     Report(report::Args),
@@ -76,7 +76,7 @@ pub fn main() -> ExitCode {
     };
     crate::logger::install();
     let result = match cli.command {
-        Command::Check(args) => check::run(args),
+        Command::Check(args) => check::run(*args),
         Command::CanReach(args) => can_reach::run(args),
         Command::Trace(args) => trace::run(args),
         Command::Report(args) => report::run(args),

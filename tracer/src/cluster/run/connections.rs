@@ -21,10 +21,13 @@ const DENIED_TIMEOUT: Duration = Duration::from_millis(1200);
 /// So many requests, and their results, fit a ConfigMap.
 const BATCH_SIZE: usize = 512;
 
+/// An attempt, after its place in the plan and its round of `--count`.
+type Turn = (usize, u32, Attempt);
+
 /// Replaces the plan's attempts by those that were made.
 pub async fn make(agents: &Agents<'_>, plan: &mut CheckPlan, request: &Request) {
     let planned = std::mem::take(&mut plan.log.attempts);
-    let mut by_machine: BTreeMap<(bool, String), Vec<(usize, u32, Attempt)>> = BTreeMap::new();
+    let mut by_machine: BTreeMap<(bool, String), Vec<Turn>> = BTreeMap::new();
     let mut done = Vec::new();
     for (round, (place, attempt)) in
         (0..request.count).flat_map(|round| planned.iter().enumerate().map(move |it| (round, it)))
@@ -36,10 +39,10 @@ pub async fn make(agents: &Agents<'_>, plan: &mut CheckPlan, request: &Request) 
         list.push((place, round, attempt.clone()));
     }
     let (denied, bundles) = (&plan.denied, &plan.bundles);
-    let connect = async |((is_outside, node), mut attempts): ((bool, String), Vec<(usize, u32, Attempt)>)| {
+    let connect = async |((is_outside, node), mut attempts): ((bool, String), Vec<Turn>)| {
         for batch in attempts.chunks_mut(BATCH_SIZE) {
             let first_round = batch[0].1;
-            let ask = |(place, round, attempt): &(usize, u32, Attempt)| ConnectRequest {
+            let ask = |(place, round, attempt): &Turn| ConnectRequest {
                 client: attempt.client.clone(),
                 destination: attempt.destination.clone(),
                 delay: request.interval * (round - first_round),
