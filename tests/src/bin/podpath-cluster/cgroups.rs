@@ -7,9 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 const ROOT: &str = "/sys/fs/cgroup";
-/// A runaway node must not exhaust the machine.
+/// A runaway node must not exhaust the machine. The server needs most of this for the benchmark's 30,000 Pods.
 const LIMITS: [(&str, &str); 3] =
-    [("memory.max", "1536M"), ("memory.limit_in_bytes", "1536M"), ("pids.max", "1000")];
+    [("memory.max", "3G"), ("memory.limit_in_bytes", "3G"), ("pids.max", "1000")];
 
 /// One folder in each hierarchy. They are removed on drop, with all that a kubelet made in them.
 pub struct Cgroup {
