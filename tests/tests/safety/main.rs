@@ -3,6 +3,7 @@
 
 mod bad_input;
 mod capabilities;
+mod ending;
 mod failures;
 mod hosts;
 mod privacy;

@@ -4,6 +4,7 @@ mod output;
 mod selectors;
 mod sink;
 mod stop;
+mod watchdog;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -19,8 +20,9 @@ use self::selectors::describe;
 use self::sink::{Conclusion, Sink};
 use self::stop::StopConditions;
 pub use self::stop::Until;
+use self::watchdog::Watchdog;
 use crate::render::{self, Format};
-use podpath_capture::probes::{Kernel, Probes, kernel_release};
+use podpath_capture::probes::{Kernel, Links, Probes, kernel_release};
 use podpath_capture::scheduler::{Baseline, SnapshotScheduler};
 use podpath_capture::snapshot::LocalNode;
 use podpath_capture::{Clock, heap};
@@ -54,9 +56,11 @@ pub fn run(trace_options: TraceOptions) -> Result<Conclusion> {
     Kernel::check_privileges()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     runtime.context("cannot set up timers and signals")?.block_on(async {
-        let mut stop = StopConditions::listen(trace_options.until.clone())?;
-        let mut trace = Trace::start(&trace_options)?;
-        let why = trace.run(&mut stop).await;
+        let clock = Clock::start();
+        let mut watchdog = Watchdog::start(trace_options.until.duration, clock)?;
+        let mut stop = StopConditions::new(trace_options.until.clone());
+        let mut trace = Trace::start(&trace_options, clock, &mut watchdog)?;
+        let why = trace.run(&mut stop, &mut watchdog).await;
         let finished = trace.finish(why.as_deref().unwrap_or("an error"));
         stop.stop_command().await;
         why.and(finished)
@@ -68,13 +72,14 @@ struct Trace {
     probes: Probes,
     scheduler: SnapshotScheduler,
     sink: Sink,
-    ended: Option<Time>,
+    links: Links,
+    ready: Time,
 }
 
 impl Trace {
-    fn start(trace_options: &TraceOptions) -> Result<Self> {
-        let clock = Clock::start();
-        let node = LocalNode::open()?;
+    fn start(trace_options: &TraceOptions, clock: Clock, watchdog: &mut Watchdog) -> Result<Self> {
+        let node = LocalNode::open()?.with_cutoff(watchdog.cutoff.clone());
+        let links = watchdog.links.clone();
         let netns = node.netns();
         let (filter, warning) = trace_options.selectors.filter(&node, &trace_options.render.objects)?;
         let (attached, baseline_result) = thread::scope(|scope| {
@@ -83,7 +88,7 @@ impl Trace {
                 Baseline::take(node, clock, &filter).map(|baseline| (name, baseline))
             });
             let attached = Kernel::examine()
-                .and_then(|kernel| Probes::attach(kernel, &filter, netns, trace_options.hooks));
+                .and_then(|kernel| Probes::attach(kernel, &filter, netns, trace_options.hooks, &links));
             (attached, baseline_result.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         });
         let ((probes, scope), (node, baseline)) = (attached?, baseline_result?);
@@ -101,17 +106,18 @@ impl Trace {
             failures_only: trace_options.failures_only,
             limits: probes.limits.clone(),
         };
+        watchdog.start_duration();
         let gaps = snapshots.first().map(gaps).unwrap_or_default();
         let sink = Sink::open(trace_options, &header, snapshots)?;
         header.limits.iter().chain(&gaps).map(String::as_str).chain(warning).for_each(render::warn);
         let (what, until) = (describe(&header.filter), trace_options.until.describe());
         render::error(format_args!("tracing {what} on {}, {until}", header.node));
         heap::release_free_pages();
-        Ok(Self { clock, probes, scheduler, sink, ended: None })
+        Ok(Self { clock, probes, scheduler, sink, links, ready: header.ready })
     }
 
     /// Says what ended the trace.
-    async fn run(&mut self, stop: &mut StopConditions) -> Result<String> {
+    async fn run(&mut self, stop: &mut StopConditions, watchdog: &mut Watchdog) -> Result<String> {
         let wakeup = self.probes.wakeup().context("cannot wait for the probes' ring")?;
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -120,6 +126,7 @@ impl Trace {
         loop {
             tokio::select! {
                 biased;
+                why = watchdog.wait() => return Ok(why.into()),
                 why = &mut ended => return Ok(why),
                 _ = ticks.tick() => self.tick(),
                 Ok(mut ready) = wakeup.readable() => {
@@ -136,7 +143,10 @@ impl Trace {
     fn tick(&mut self) {
         let time = self.clock.now();
         self.read(time);
-        self.sink.push(Record::Tick { time });
+        // A packet's absence says nothing once the probes are gone.
+        if self.links.detached_at().is_none_or(|end| time <= end) {
+            self.sink.push(Record::Tick { time });
+        }
         self.sink.flush().into_iter().for_each(|netns| self.scheduler.request(netns));
     }
 
@@ -151,7 +161,7 @@ impl Trace {
         self.probes.drain(self.clock, until, |record| {
             if let Record::Event(event) = &record {
                 // The probes go one at a time, and what the last of them see would be a trail with holes.
-                if self.ended.is_some_and(|end| event.time > end) {
+                if self.links.detached_at().is_some_and(|end| event.time > end) {
                     return;
                 }
                 self.scheduler.saw_packet(event.netns);
@@ -161,13 +171,18 @@ impl Trace {
     }
 
     fn finish(mut self, why: &str) -> Result<Conclusion> {
-        let time = self.clock.now();
-        self.ended = Some(time);
-        self.probes.detach();
+        let time = self.links.detach(self.clock).max(self.ready);
         self.read(Time(u64::MAX));
         let Self { scheduler, mut sink, probes, .. } = self;
         drop(probes);
-        scheduler.finish().for_each(|snapshot| sink.push(Record::Snapshot(Arc::new(snapshot))));
+        let mut lacks_rules = false;
+        for snapshot in scheduler.finish() {
+            lacks_rules |= snapshot.has(Section::Counters) && !snapshot.has(Section::Firewall);
+            sink.push(Record::Snapshot(Arc::new(snapshot)));
+        }
+        if lacks_rules {
+            render::warn("The rule tools were too slow for a last snapshot, so a verdict may not name its rule.");
+        }
         sink.finish(End { time, why: why.into() })
     }
 }

@@ -1,4 +1,4 @@
-//! What ends a trace from outside: its duration, a signal, its command's exit, or its standard input closing.
+//! What ends a trace beside the watchdog: its command's exit, or its standard input closing.
 
 use std::ffi::{OsStr, OsString};
 use std::future::pending;
@@ -9,10 +9,10 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::prctl;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tokio::process::{Child, Command};
-use tokio::signal::unix::{self, SignalKind};
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
@@ -64,29 +64,20 @@ fn is_runnable(program: &OsStr) -> bool {
 
 pub struct StopConditions {
     until: Until,
-    signals: Vec<(&'static str, unix::Signal)>,
     command: Option<Child>,
 }
 
 impl StopConditions {
-    /// From here on a signal ends the trace, and not the process.
-    pub fn listen(until: Until) -> Result<Self> {
-        let mut wanted = vec![Signal::SIGINT, Signal::SIGTERM];
-        // `nohup` asks for the trace to outlive its terminal.
-        wanted.extend(Some(Signal::SIGHUP).filter(|&signal| !is_ignored(signal)));
-        let listen =
-            |signal: Signal| Ok((signal.as_str(), unix::signal(SignalKind::from_raw(signal as i32))?));
-        let signals =
-            wanted.into_iter().map(listen).collect::<io::Result<_>>().context("cannot handle signals")?;
-        // Passing `ulimit -f` is then an error of the write, like a full disk.
-        drop(unix::signal(SignalKind::from_raw(libc::SIGXFSZ)));
-        Ok(Self { until, signals, command: None })
-    }
+    pub fn new(until: Until) -> Self {
+ Self { until, command: None }
+}
 
     pub fn start_command(&mut self) -> Result<()> {
         let Some((program, arguments)) = self.until.command.split_first() else { return Ok(()) };
         let mut command = Command::new(program);
         command.args(arguments).kill_on_drop(true);
+        // SAFETY: the closure makes one system call. The watchdog's exit would otherwise leave the command running.
+        unsafe { command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGTERM)?)) };
         if self.until.stdout_is_taken {
             command.stdout(io::stderr());
         }
@@ -99,13 +90,7 @@ impl StopConditions {
 
     /// Says what ended the trace.
     pub async fn wait(&mut self) -> String {
-        let Self { until, signals, command } = self;
-        let signals = signals.iter_mut().map(|(name, signal)| {
-            Box::pin(async {
-                signal.recv().await;
-                *name
-            })
-        });
+        let Self { until, command } = self;
         let exit = async {
             let Some(command) = command else { return pending().await };
             let status = command.wait().await;
@@ -113,9 +98,7 @@ impl StopConditions {
             status.map_or("the command ended".into(), |status| format!("the command ended with {status}"))
         };
         tokio::select! {
-            (name, ..) = futures::future::select_all(signals) => name.into(),
             why = exit => why,
-            () = sleep(until.duration.unwrap_or_default()), if until.duration.is_some() => "--duration".into(),
             () = end_of_stdin(), if until.stdin_closes => "standard input closed".into(),
         }
     }
@@ -135,11 +118,4 @@ async fn end_of_stdin() {
     let (closed, on_closed) = oneshot::channel();
     std::thread::spawn(move || closed.send(io::copy(&mut io::stdin(), &mut io::sink())));
     let _ = on_closed.await;
-}
-
-fn is_ignored(signal: Signal) -> bool {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask =
-        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    mask.is_some_and(|mask| mask >> (signal as i32 - 1) & 1 == 1)
 }

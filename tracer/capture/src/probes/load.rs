@@ -10,6 +10,7 @@ use podpath_common::{ABSENT, Access, Layout, Prefilter, Settings, Tables};
 
 use super::btf::{DROP, HOOK_FUNCTION, KernelTypes, RECEIVE, SEND};
 use super::filter::Compiled;
+use super::links::Link;
 use podpath_recording::{Features, NetnsId};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("probes.bpf.o");
@@ -28,6 +29,7 @@ pub struct LoadOptions<'a> {
 
 pub struct Loaded {
     pub ebpf: Ebpf,
+    pub links: Vec<Link>,
     pub features: Features,
     /// What can't be seen, each as a sentence.
     pub limits: Vec<String>,
@@ -69,7 +71,7 @@ pub fn load(options: &LoadOptions<'_>) -> Result<Loaded> {
     let btf = options.types.for_aya()?;
     let mut attempt = |settings| {
         let ebpf = loader.override_global("SETTINGS", settings, true).load(OBJECT)?;
-        anyhow::Ok(LoadAttempt { ebpf, btf: &btf, types: options.types })
+        anyhow::Ok(LoadAttempt { links: Vec::new(), ebpf, btf: &btf, types: options.types })
     };
 
     // Only the verifier knows which reads it allows. Use the cheapest kind that it accepts.
@@ -148,9 +150,20 @@ enum Failure {
 type LoadResult = Result<(), Failure>;
 
 struct LoadAttempt<'a> {
+    links: Vec<Link>,
     ebpf: Ebpf,
     btf: &'a Btf,
     types: &'a KernelTypes,
+}
+
+/// Attaches a program and keeps its link. aya's kinds of program share no trait for that.
+macro_rules! attach {
+    ($attempt:ident, $kind:ty, $name:expr $(, $argument:expr)*) => {{
+        let program = $attempt.program::<$kind>($name)?;
+        let id = program.attach($($argument),*)?;
+        let link = program.take_link(id)?;
+        $attempt.links.push(Box::new(link));
+    }};
 }
 
 impl LoadAttempt<'_> {
@@ -199,8 +212,8 @@ impl LoadAttempt<'_> {
         let mut attach = || {
             self.program::<FExit>("podpath_fexit")?.load(HOOK_FUNCTION, btf)?;
             self.program::<FEntry>("podpath_fentry")?.load(HOOK_FUNCTION, btf)?;
-            self.program::<FExit>("podpath_fexit")?.attach()?;
-            self.program::<FEntry>("podpath_fentry")?.attach()?;
+            attach!(self, FExit, "podpath_fexit");
+            attach!(self, FEntry, "podpath_fentry");
             anyhow::Ok(())
         };
         attach().inspect_err(|error| log::debug!("{error:?}")).map_err(Failure::Refused)
@@ -211,9 +224,8 @@ impl LoadAttempt<'_> {
         let registers = [layout.regs_first, layout.regs_second, layout.regs_result];
         anyhow::ensure!(!registers.contains(&ABSENT), "this architecture's registers are not known");
         for name in ["podpath_kret", "podpath_kprobe"] {
-            let program: &mut KProbe = self.program(name)?;
-            program.load()?;
-            program.attach(HOOK_FUNCTION, 0)?;
+            self.program::<KProbe>(name)?.load()?;
+            attach!(self, KProbe, name, HOOK_FUNCTION, 0);
         }
         Ok(())
     }
@@ -223,10 +235,10 @@ impl LoadAttempt<'_> {
         let mut requirements = None;
         let mut live = [false; TRACEPOINTS.len()];
         for ((tracepoint, outcome), is_live) in TRACEPOINTS.iter().zip(outcomes).zip(&mut live) {
-            let mut attach = || anyhow::Ok(self.program::<BtfTracePoint>(tracepoint.program)?.attach()?);
+            let mut attach = || { attach!(self, BtfTracePoint, tracepoint.program); anyhow::Ok(()) };
             let Tracepoint { name, sees, .. } = tracepoint;
             match outcome.and_then(|()| attach().map_err(Failure::Refused)) {
-                Ok(_) => *is_live = true,
+                Ok(()) => *is_live = true,
                 Err(Failure::Lacks(what)) => {
                     limits.push(format!("{sees} are not seen: for {name}, this kernel lacks {what}."));
                     requirements = requirements.or(Some(anyhow!("it lacks {what}")));
@@ -260,7 +272,7 @@ impl LoadAttempt<'_> {
             conntrack: self.types.layout.skb_nfct != ABSENT,
             hooks: matches!(hooks, Some(Ok(()))),
         };
-        Ok(Loaded { ebpf: self.ebpf, features, limits })
+        Ok(Loaded { ebpf: self.ebpf, links: self.links, features, limits })
     }
 }
 

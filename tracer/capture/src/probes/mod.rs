@@ -3,6 +3,7 @@
 mod btf;
 mod decode;
 mod filter;
+mod links;
 mod load;
 mod requirements;
 mod sites;
@@ -20,6 +21,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use self::btf::KernelTypes;
+pub use self::links::Links;
 pub use self::requirements::kernel_release;
 use self::sites::Sites;
 use super::{Clock, heap};
@@ -46,7 +48,7 @@ impl Kernel {
 pub fn what_is_visible() -> Result<(Features, Vec<String>)> {
     Kernel::check_privileges()?;
     // No namespace has this number, so nothing is recorded.
-    let (probes, _) = Probes::attach(Kernel::examine()?, &Filter::default(), NetnsId(u32::MAX), true)?;
+    let (probes, _) = Probes::attach(Kernel::examine()?, &Filter::default(), NetnsId(u32::MAX), true, &Links::default())?;
     Ok((probes.features, probes.limits))
 }
 
@@ -89,13 +91,14 @@ impl Scope {
 }
 
 impl Probes {
-    /// Until the scope is set, only `netns` is recorded.
-    pub fn attach(kernel: Kernel, filter: &Filter, netns: NetnsId, hooks: bool) -> Result<(Self, Scope)> {
+    /// Until the scope is set, only `netns` is recorded. The probes stay attached as long as `links` holds them.
+    pub fn attach(kernel: Kernel, filter: &Filter, netns: NetnsId, hooks: bool, links: &Links) -> Result<(Self, Scope)> {
         let Kernel(types) = kernel;
         let compiled = filter::compile(filter);
         let options = load::LoadOptions { types: &types, filter: &compiled, netns, hooks };
-        let load::Loaded { mut ebpf, features, mut limits } =
+        let load::Loaded { mut ebpf, links: attached, features, mut limits } =
             load::load(&options).map_err(|error| requirements::not_loaded(&error))?;
+        links.hold(attached);
         if compiled.is_widened {
             limits.push(
                 "There are too many selectors to match exactly, so some other flows may be recorded too."
@@ -147,21 +150,6 @@ impl Probes {
         }
         if let Some(logger) = &mut self.logger {
             logger.flush();
-        }
-    }
-
-    /// What is in the ring can still be drained.
-    pub fn detach(&mut self) {
-        self.count_misses();
-        for (_, program) in self.ebpf.programs_mut() {
-            // A program that was never loaded has nothing to undo.
-            let _ = match program {
-                Program::BtfTracePoint(program) => program.unload(),
-                Program::FEntry(program) => program.unload(),
-                Program::FExit(program) => program.unload(),
-                Program::KProbe(program) => program.unload(),
-                _ => Ok(()),
-            };
         }
     }
 

@@ -10,6 +10,7 @@ use std::io::{self, PipeWriter};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
@@ -20,6 +21,8 @@ use podpath_recording::{Filter, NetnsId, Section, Snapshot};
 
 /// This many pods are read in full before the trace is ready. Any other pod is read when its first packet is seen.
 const EARLY_PODS: usize = 16;
+/// No pod is begun later than this, so that a rule tool that hangs delays the start only once.
+const EARLY_TIME: Duration = Duration::from_secs(15);
 
 /// What the threads share.
 struct Shared {
@@ -58,11 +61,12 @@ pub struct Baseline {
 impl Baseline {
     pub fn take(node: LocalNode, clock: Clock, filter: &Filter) -> Result<Self> {
         let watcher = node.watch().context("cannot watch this node's devices over netlink")?;
+        let began = Instant::now();
         let own = node.snapshot(Depth::Full, clock.now());
         let mut pods = node.pods();
         pods.sort_by_cached_key(|pod| std::cmp::Reverse(relevance(pod, &own, filter)));
         let early =
-            pods.iter().take(EARLY_PODS).filter_map(|pod| node.pod_snapshot(pod, Depth::Full, clock.now()));
+            pods.iter().take(EARLY_PODS).take_while(|_| began.elapsed() < EARLY_TIME).filter_map(|pod| node.pod_snapshot(pod, Depth::Full, clock.now()));
         let snapshots = [own].into_iter().chain(early).collect();
         Ok(Self { shared: Shared { node, clock, pods: Mutex::new(pods) }, watcher, snapshots })
     }

@@ -4,6 +4,7 @@
 
 mod capabilities;
 mod containers;
+mod deadline;
 mod devices;
 mod files;
 mod firewall;
@@ -41,6 +42,7 @@ use anyhow::Context;
 use ipnet::IpNet;
 
 pub use self::containers::Container;
+pub use self::deadline::Cutoff;
 pub use self::files::Files;
 use self::kubelet::Kubelet;
 use self::links::Peers;
@@ -75,6 +77,11 @@ impl LocalNode {
             .context("cannot tell which network namespace this is; mount /proc and try again")?;
         Netlink::route().context("cannot open a netlink socket to read this node's devices and routes")?;
         Ok(Self { netns, pods: Mutex::default(), tools: Toolbox::new(netns) })
+    }
+
+    pub fn with_cutoff(mut self, cutoff: Cutoff) -> Self {
+        self.tools.cutoff = cutoff;
+        self
     }
 
     /// The kubelet's name for this node where that can be learned, or else the hostname.
@@ -203,8 +210,13 @@ impl LocalNode {
                     snapshot.programs = programs;
                     snapshot.sections.insert(Section::Programs);
                 }
-                if let Ok(firewall) = firewall.join() {
-                    snapshot.set_firewall(firewall);
+                match firewall.join() {
+                    // Half of the rules would hide an earlier snapshot that has them all.
+                    Ok(firewall) if self.tools.cutoff.has_passed() && !firewall.unread.is_empty() => {
+                        snapshot.gaps.push("The trace ended before the rule tools had printed the rules.".into());
+                    }
+                    Ok(firewall) => snapshot.set_firewall(firewall),
+                    Err(_) => {}
                 }
                 snapshot.finished = snapshot.time.plus(began.elapsed());
             }

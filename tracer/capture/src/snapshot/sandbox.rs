@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::prctl;
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::{Gid, Pid, Uid, chroot, fchdir, geteuid, setgroups, setresgid, setresuid};
@@ -20,7 +20,8 @@ use super::roots::Root;
 /// The kernel shows rules only to CAP_NET_ADMIN, and iptables asks through a raw socket.
 const KEPT_CAPABILITIES: CapabilitySet = CapabilitySet::NET_ADMIN.union(CapabilitySet::NET_RAW);
 
-const TIME_LIMIT: Duration = Duration::from_secs(20);
+/// How often a silent tool's time is checked.
+const POLL_MS: u8 = 50;
 /// As much as the parsers take.
 const MAX_OUTPUT: usize = 256 << 20;
 const MAX_ERROR_CHARS: usize = 200;
@@ -65,22 +66,22 @@ fn drop_capabilities() -> io::Result<()> {
     Ok(())
 }
 
-/// What a command prints, if it succeeds in time.
-pub fn output(command: &mut Command) -> io::Result<String> {
+/// What a command prints, if it succeeds before `keep_waiting` fails.
+pub fn output(command: &mut Command, keep_waiting: impl Fn() -> io::Result<()>) -> io::Result<String> {
+    keep_waiting()?;
     // In a group of its own, the Ctrl-C that ends a trace doesn't cut the last snapshot short.
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
     // SAFETY: the closure makes one system call.
     unsafe { command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)) };
     let mut child = command.spawn()?;
-    let deadline = Instant::now() + TIME_LIMIT;
-    let finished = collect(&mut child, deadline).and_then(|printed| {
+    let finished = collect(&mut child, &keep_waiting).and_then(|printed| {
         // A tool's pipes close before its netlink socket does, which can take the kernel a while.
         let closed = Instant::now();
-        let pause = || Duration::from_micros(200) + closed.elapsed() / 2;
+        let pause = || (Duration::from_micros(200) + closed.elapsed() / 2).min(Duration::from_millis(POLL_MS.into()));
         loop {
             match child.try_wait()? {
                 Some(status) => break Ok((status, printed)),
-                None => time_left(deadline).map(|_| std::thread::sleep(pause()))?,
+                None => keep_waiting().map(|()| std::thread::sleep(pause()))?,
             }
         }
     });
@@ -102,13 +103,8 @@ pub fn output(command: &mut Command) -> io::Result<String> {
     }
 }
 
-fn time_left(deadline: Instant) -> io::Result<Duration> {
-    let left = deadline.checked_duration_since(Instant::now());
-    left.ok_or_else(|| io::Error::other(format!("it did not finish within {} s", TIME_LIMIT.as_secs())))
-}
-
 /// Standard output and standard error, up to their ends.
-fn collect(child: &mut Child, deadline: Instant) -> io::Result<[Vec<u8>; 2]> {
+fn collect(child: &mut Child, keep_waiting: impl Fn() -> io::Result<()>) -> io::Result<[Vec<u8>; 2]> {
     let pipes = [child.stdout.take().map(OwnedFd::from), child.stderr.take().map(OwnedFd::from)];
     let mut printed = [Vec::new(), Vec::new()];
     let mut open: Vec<_> = pipes.into_iter().flatten().map(File::from).zip(&mut printed).collect();
@@ -116,7 +112,8 @@ fn collect(child: &mut Child, deadline: Instant) -> io::Result<[Vec<u8>; 2]> {
     while !open.is_empty() {
         let mut waits: Vec<_> =
             open.iter().map(|(pipe, _)| PollFd::new(pipe.as_fd(), PollFlags::POLLIN)).collect();
-        match poll(&mut waits, PollTimeout::try_from(time_left(deadline)?).unwrap_or(PollTimeout::MAX)) {
+        keep_waiting()?;
+        match poll(&mut waits, POLL_MS) {
             Ok(_) | Err(Errno::EINTR) => {}
             Err(error) => return Err(error.into()),
         }

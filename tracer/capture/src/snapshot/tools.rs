@@ -10,6 +10,7 @@ use std::{env, fmt};
 
 use nix::sys::stat::stat;
 
+use super::deadline::{Cutoff, Deadline};
 use super::roots::{FileId, Root, file_id};
 use super::sandbox;
 use podpath_recording::NetnsId;
@@ -27,17 +28,19 @@ const SEARCH_PATH: [&str; 8] = [
 
 pub struct Toolbox {
     netns: NetnsId,
+    pub cutoff: Cutoff,
     versions: Mutex<BTreeMap<FileId, Vec<u32>>>,
 }
 
 impl Toolbox {
     pub fn new(netns: NetnsId) -> Self {
-        Self { netns, versions: Mutex::default() }
+        Self { netns, cutoff: Cutoff::default(), versions: Mutex::default() }
     }
 
     /// Looks anew each time: containers restart, and holding a dead one's root would keep it mounted.
+    /// All tools of one search have one deadline.
     pub fn search(&self) -> Search<'_> {
-        Search { toolbox: self, roots: Root::all(self.netns).into_iter().map(Arc::new).collect() }
+        Search { toolbox: self, roots: Root::all(self.netns).into_iter().map(Arc::new).collect(), deadline: Deadline::start(self.cutoff.clone()) }
     }
 
     fn version(&self, tool: &Tool) -> Vec<u32> {
@@ -60,6 +63,7 @@ fn parse_version(banner: &str) -> Vec<u32> {
 pub struct Search<'a> {
     toolbox: &'a Toolbox,
     roots: Vec<Arc<Root>>,
+    deadline: Deadline,
 }
 
 impl Search<'_> {
@@ -68,7 +72,7 @@ impl Search<'_> {
     pub fn find(&self, name: &str) -> Vec<Tool> {
         let roots = std::iter::once(None).chain(self.roots.iter().map(Some));
         let (mut best, others): (Vec<Tool>, Vec<Tool>) = roots
-            .filter_map(|root| Tool::find(name, root))
+            .filter_map(|root| Tool::find(name, root, &self.deadline))
             .partition(|tool| tool.root.as_ref().is_none_or(|root| root.preferred));
         if best.iter().any(|tool| best.first().is_some_and(|first| first.file != tool.file)) {
             best.sort_by_cached_key(|tool| Reverse(self.toolbox.version(tool)));
@@ -86,10 +90,11 @@ pub struct Tool {
     /// iptables is one program, which acts by the name that it is called by.
     called: String,
     file: FileId,
+    deadline: Deadline,
 }
 
 impl Tool {
-    fn find(name: &str, root: Option<&Arc<Root>>) -> Option<Self> {
+    fn find(name: &str, root: Option<&Arc<Root>>, deadline: &Deadline) -> Option<Self> {
         let path = env::var_os("PATH").filter(|_| root.is_none()).unwrap_or_default();
         let folders: Vec<PathBuf> = env::split_paths(&path)
             .filter(|folder| folder.is_absolute())
@@ -114,6 +119,7 @@ impl Tool {
                     path,
                     called: called.clone(),
                     file: file_id(&file),
+deadline: deadline.clone(),
                 })
             })
         })
@@ -137,7 +143,7 @@ impl Tool {
         if self.root.is_none() {
             sandbox::confine(&mut command, None);
         }
-        sandbox::output(command.args(arguments).env("LC_ALL", "C"))
+        sandbox::output(command.args(arguments).env("LC_ALL", "C"), || self.deadline.keep_waiting(self))
             .map_err(|error| format!("{self} failed: {error}"))
     }
 }

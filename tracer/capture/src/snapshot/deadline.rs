@@ -1,0 +1,53 @@
+//! How long podpath waits for the rule tools.
+
+use std::fmt::Display;
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+/// For one reading of a namespace's rules, however many tools, copies and tables it tries.
+const TIME_LIMIT: Duration = Duration::from_secs(20);
+const TIME_TO_SAY_SO: Duration = Duration::from_secs(3);
+
+/// Ends every reading of rules, now and later, from any thread.
+#[derive(Clone, Default)]
+pub struct Cutoff(Arc<OnceLock<Instant>>);
+
+impl Cutoff {
+    pub fn set_after(&self, grace: Duration) {
+        self.0.get_or_init(|| Instant::now() + grace);
+    }
+
+    pub(super) fn has_passed(&self) -> bool {
+        self.0.get().is_some_and(|&cutoff| cutoff <= Instant::now())
+    }
+}
+
+#[derive(Clone)]
+pub struct Deadline {
+    began: Instant,
+    cutoff: Cutoff,
+}
+
+impl Deadline {
+    pub fn start(cutoff: Cutoff) -> Self {
+        Self { began: Instant::now(), cutoff }
+    }
+
+    /// Fails once the time is up. The first long wait of the process gets a line on standard error.
+    pub fn keep_waiting(&self, tool: impl Display) -> io::Result<()> {
+        static HAS_SAID: AtomicBool = AtomicBool::new(false);
+        let (waited, limit) = (self.began.elapsed(), TIME_LIMIT.as_secs());
+        if self.cutoff.has_passed() {
+            return Err(io::Error::other("the trace ended first"));
+        }
+        if waited >= TIME_LIMIT {
+            return Err(io::Error::other(format!("it did not finish within {limit} s")));
+        }
+        if waited >= TIME_TO_SAY_SO && !HAS_SAID.swap(true, Ordering::Relaxed) {
+            log::warn!("waiting for {tool} to print the rules, for at most {limit} s");
+        }
+        Ok(())
+    }
+}
