@@ -12,6 +12,7 @@ use crate::{Header, Record, v1};
 const ALLOWANCE: u64 = 64 << 20;
 const MAX_RATIO: u64 = 256;
 const MAX_WINDOW_LOG: u32 = 24;
+const GROWTH_STEP: u64 = 4 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ReadError {
@@ -217,9 +218,12 @@ impl<R: Read> Frames<R> {
 
     fn body(&mut self, length: u64) -> Result<&[u8], Stop> {
         self.body.clear();
-        // The buffer grows with what is really there, not with what the length claims.
-        if ((&mut self.stream).take(length).read_to_end(&mut self.body)? as u64) < length {
-            return Err(Stop::EndOfFile);
+        // The buffer grows with what is really there: not with what the length claims, and not by doubling.
+        while let step @ 1.. = (length - self.body.len() as u64).min(GROWTH_STEP) {
+            self.body.reserve_exact(step as usize);
+            if ((&mut self.stream).take(step).read_to_end(&mut self.body)? as u64) < step {
+                return Err(Stop::EndOfFile);
+            }
         }
         Ok(&self.body)
     }

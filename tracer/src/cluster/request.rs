@@ -22,12 +22,12 @@ const DEFAULT_TIMEOUT: &str = "3300ms";
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Request {
-    /// metrics, dns, cluster, svc/NS/NAME[:PORT], pod/…, deploy/…, sts/…, ds/…, ns/NAME, ingress/NS/NAME,
+    /// metrics, dns, cluster, svc/NS/NAME[:PORT], {pod,deploy,sts,ds}/NS/NAME[:PORT], ns/NAME, ingress/NS/NAME,
     /// apiservice/NAME, webhook/NAME, node/NAME:PORT, HOST:PORT or a URL [default: watch what the --from pods call]
     #[arg(required_unless_present = "from")]
     pub(super) target: Option<Target>,
 
-    /// Connect from apiserver, here (this machine), node/NAME, pod/NS/NAME, deploy/…, sts/…, ds/… or ns/NAME
+    /// Connect from apiserver, here (this machine), node/NAME, {pod,deploy,sts,ds}/NS/NAME or ns/NAME
     /// [default: the target's real clients]
     #[arg(long, value_name = "CLIENT")]
     pub(super) from: Vec<Source>,

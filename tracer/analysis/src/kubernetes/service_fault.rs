@@ -46,10 +46,10 @@ impl ServiceFault {
                 "Give it a selector, or have the program that writes its EndpointSlices add a backend.";
             return Some(Self::new(ServiceFaultKind::NoEndpoints, summary, advice));
         }
-        let pods = selected(objects, service);
-        if pods.is_empty() {
-            return Some(unmatched_selector(objects, service));
+        if let Some(fault) = Self::without_pods(objects, service) {
+            return Some(fault);
         }
+        let pods = selected(objects, service);
         let declares = |pod: &&Pod, wanted: &str| {
             pod.ports.iter().any(|own| own.name == wanted && own.protocol == port.protocol)
         };
@@ -64,6 +64,11 @@ impl ServiceFault {
         } else {
             unready_pods(service, &pods)
         })
+    }
+
+    pub fn without_pods(objects: &Objects, service: &Service) -> Option<Self> {
+        let is_unmatched = !service.selector.is_empty() && selected(objects, service).is_empty();
+        is_unmatched.then(|| unmatched_selector(objects, service))
     }
 
     /// For a port on which the pods refuse connections. None unless they declare others in its place.

@@ -132,7 +132,8 @@ fn backends(context: &DropContext<'_>, service: &Service) -> Vec<String> {
     }
     let objects = context.objects;
     let fault = called_ports(context, service)
-        .find_map(|port| ServiceFault::without_endpoints(objects, service, port));
+        .find_map(|port| ServiceFault::without_endpoints(objects, service, port))
+        .or_else(|| ServiceFault::without_pods(objects, service));
     let is_known = |fault: &ServiceFault| {
         fault.kind != ServiceFaultKind::NoEndpoints || objects.has_endpoint_slices(&service.name)
     };
