@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::signal::Signal;
 use serde_json::Value;
 
+use crate::podpath::UNTIL_STDIN_CLOSES;
 use crate::rules::Dataplane;
 use crate::wire::Wire;
 use crate::{
@@ -195,7 +195,7 @@ impl Lab {
         for node in nodes.iter().map(AsRef::as_ref) {
             let file = self.scratch.path().join(format!("{node}.podpath"));
             let path = file.to_string_lossy();
-            let own = ["--node-name", node, "-w", &path, "--force"];
+            let own = ["--node-name", node, "-w", &path, "--force", UNTIL_STDIN_CLOSES];
             let args: Vec<_> = own.into_iter().chain(args.iter().map(AsRef::as_ref)).collect();
             recording.traces.push(podpath.start_trace(self.at(node)?, &args)?);
             recording.files.push(file);
@@ -227,7 +227,7 @@ impl Recording {
 
     /// Ends the traces, and returns their files and what each printed.
     pub fn finish(mut self) -> Result<(Vec<PathBuf>, Vec<Finished>)> {
-        self.traces.iter_mut().try_for_each(|trace| trace.signal(Signal::SIGINT))?;
+        self.traces.iter_mut().for_each(Trace::close_stdin);
         let ended = self.traces.into_iter().map(|trace| trace.wait()?.with_verdicts());
         Ok((self.files, ended.collect::<Result<_>>()?))
     }

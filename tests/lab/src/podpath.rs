@@ -15,6 +15,7 @@ use crate::Netns;
 use crate::scratch::path_of;
 use crate::timeouts::wait_until;
 
+pub(crate) const UNTIL_STDIN_CLOSES: &str = "--until-stdin-closes";
 const READY: &str = "podpath: tracing";
 
 #[derive(Clone, Debug)]
@@ -91,7 +92,11 @@ impl Podpath {
         let (stdout, stderr) = (memory()?, memory()?);
         let mut command = self.command(Some(netns));
         command.arg("trace").args(args);
-        command.stdin(Stdio::null()).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
+        let watches_stdin = args.iter().any(|argument| argument.as_ref() == UNTIL_STDIN_CLOSES);
+        command
+            .stdin(if watches_stdin { Stdio::piped() } else { Stdio::null() })
+            .stdout(stdout.try_clone()?)
+            .stderr(stderr.try_clone()?);
         let child = command.spawn().with_context(|| format!("cannot start {}", self.program.display()))?;
         Ok(Trace { child, stdout, stderr })
     }
@@ -157,6 +162,11 @@ impl Trace {
             kill(Pid::from_raw(self.child.id().try_into()?), signal)?;
         }
         Ok(())
+    }
+
+    /// Ends a recording's trace as `check` does. A signal would give a slow node too little time for the last snapshot.
+    pub(crate) fn close_stdin(&mut self) {
+        self.child.stdin = None;
     }
 
     /// Ends it as Ctrl-C does.

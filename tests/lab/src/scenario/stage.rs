@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::signal::Signal;
 
 use super::placeholder::Placeholders;
 use super::{Plan, needs};
@@ -102,7 +101,7 @@ impl Stage {
         let Some(Recording { traces, files, .. }) = &mut self.recording else { return Ok(()) };
         let position = files.iter().position(|file| file.file_stem().is_some_and(|stem| stem == node));
         let trace = &mut traces[position.with_context(|| format!("no trace runs on {node}"))?];
-        trace.signal(Signal::SIGINT)?;
+        trace.close_stdin();
         trace.wait_for_exit().context(TraceFailed)
     }
 
