@@ -181,7 +181,9 @@ impl Trace {
             sink.push(Record::Snapshot(Arc::new(snapshot)));
         }
         if lacks_rules {
-            render::warn("The rule tools were too slow for a last snapshot, so a verdict may not name its rule.");
+            render::warn(
+                "The rule tools were too slow for a last snapshot, so a verdict may not name its rule.",
+            );
         }
         sink.finish(End { time, why: why.into() })
     }

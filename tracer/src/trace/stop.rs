@@ -69,8 +69,8 @@ pub struct StopConditions {
 
 impl StopConditions {
     pub fn new(until: Until) -> Self {
- Self { until, command: None }
-}
+        Self { until, command: None }
+    }
 
     pub fn start_command(&mut self) -> Result<()> {
         let Some((program, arguments)) = self.until.command.split_first() else { return Ok(()) };

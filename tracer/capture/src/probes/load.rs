@@ -235,7 +235,10 @@ impl LoadAttempt<'_> {
         let mut requirements = None;
         let mut live = [false; TRACEPOINTS.len()];
         for ((tracepoint, outcome), is_live) in TRACEPOINTS.iter().zip(outcomes).zip(&mut live) {
-            let mut attach = || { attach!(self, BtfTracePoint, tracepoint.program); anyhow::Ok(()) };
+            let mut attach = || {
+                attach!(self, BtfTracePoint, tracepoint.program);
+                anyhow::Ok(())
+            };
             let Tracepoint { name, sees, .. } = tracepoint;
             match outcome.and_then(|()| attach().map_err(Failure::Refused)) {
                 Ok(()) => *is_live = true,

@@ -48,7 +48,8 @@ impl Kernel {
 pub fn what_is_visible() -> Result<(Features, Vec<String>)> {
     Kernel::check_privileges()?;
     // No namespace has this number, so nothing is recorded.
-    let (probes, _) = Probes::attach(Kernel::examine()?, &Filter::default(), NetnsId(u32::MAX), true, &Links::default())?;
+    let (probes, _) =
+        Probes::attach(Kernel::examine()?, &Filter::default(), NetnsId(u32::MAX), true, &Links::default())?;
     Ok((probes.features, probes.limits))
 }
 
@@ -92,7 +93,13 @@ impl Scope {
 
 impl Probes {
     /// Until the scope is set, only `netns` is recorded. The probes stay attached as long as `links` holds them.
-    pub fn attach(kernel: Kernel, filter: &Filter, netns: NetnsId, hooks: bool, links: &Links) -> Result<(Self, Scope)> {
+    pub fn attach(
+        kernel: Kernel,
+        filter: &Filter,
+        netns: NetnsId,
+        hooks: bool,
+        links: &Links,
+    ) -> Result<(Self, Scope)> {
         let Kernel(types) = kernel;
         let compiled = filter::compile(filter);
         let options = load::LoadOptions { types: &types, filter: &compiled, netns, hooks };

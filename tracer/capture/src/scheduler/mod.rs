@@ -65,8 +65,11 @@ impl Baseline {
         let own = node.snapshot(Depth::Full, clock.now());
         let mut pods = node.pods();
         pods.sort_by_cached_key(|pod| std::cmp::Reverse(relevance(pod, &own, filter)));
-        let early =
-            pods.iter().take(EARLY_PODS).take_while(|_| began.elapsed() < EARLY_TIME).filter_map(|pod| node.pod_snapshot(pod, Depth::Full, clock.now()));
+        let early = pods
+            .iter()
+            .take(EARLY_PODS)
+            .take_while(|_| began.elapsed() < EARLY_TIME)
+            .filter_map(|pod| node.pod_snapshot(pod, Depth::Full, clock.now()));
         let snapshots = [own].into_iter().chain(early).collect();
         Ok(Self { shared: Shared { node, clock, pods: Mutex::new(pods) }, watcher, snapshots })
     }

@@ -213,7 +213,9 @@ impl LocalNode {
                 match firewall.join() {
                     // Half of the rules would hide an earlier snapshot that has them all.
                     Ok(firewall) if self.tools.cutoff.has_passed() && !firewall.unread.is_empty() => {
-                        snapshot.gaps.push("The trace ended before the rule tools had printed the rules.".into());
+                        snapshot
+                            .gaps
+                            .push("The trace ended before the rule tools had printed the rules.".into());
                     }
                     Ok(firewall) => snapshot.set_firewall(firewall),
                     Err(_) => {}

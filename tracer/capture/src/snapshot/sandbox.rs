@@ -77,7 +77,8 @@ pub fn output(command: &mut Command, keep_waiting: impl Fn() -> io::Result<()>) 
     let finished = collect(&mut child, &keep_waiting).and_then(|printed| {
         // A tool's pipes close before its netlink socket does, which can take the kernel a while.
         let closed = Instant::now();
-        let pause = || (Duration::from_micros(200) + closed.elapsed() / 2).min(Duration::from_millis(POLL_MS.into()));
+        let pause =
+            || (Duration::from_micros(200) + closed.elapsed() / 2).min(Duration::from_millis(POLL_MS.into()));
         loop {
             match child.try_wait()? {
                 Some(status) => break Ok((status, printed)),

@@ -40,7 +40,11 @@ impl Toolbox {
     /// Looks anew each time: containers restart, and holding a dead one's root would keep it mounted.
     /// All tools of one search have one deadline.
     pub fn search(&self) -> Search<'_> {
-        Search { toolbox: self, roots: Root::all(self.netns).into_iter().map(Arc::new).collect(), deadline: Deadline::start(self.cutoff.clone()) }
+        Search {
+            toolbox: self,
+            roots: Root::all(self.netns).into_iter().map(Arc::new).collect(),
+            deadline: Deadline::start(self.cutoff.clone()),
+        }
     }
 
     fn version(&self, tool: &Tool) -> Vec<u32> {
@@ -119,7 +123,7 @@ impl Tool {
                     path,
                     called: called.clone(),
                     file: file_id(&file),
-deadline: deadline.clone(),
+                    deadline: deadline.clone(),
                 })
             })
         })
