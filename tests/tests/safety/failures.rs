@@ -122,6 +122,29 @@ fn the_rules_change_midway() -> Result<()> {
 }
 
 #[test]
+fn the_rules_are_too_many_for_the_memory_limit() -> Result<()> {
+    let pair = Pair::up()?;
+    let (b, file) = (pair.lab.at("b")?, pair.file("b.podpath"));
+    b.run(&format!(
+        "(echo '*filter'; echo ':SERVICES -'
+          seq 30000 | sed 's/.*/-A SERVICES -p tcp --dport & -m comment --comment cluster-ip-of-service-& -j ACCEPT/'
+          echo '-I FORWARD -p tcp --dport {OPEN} -m comment --comment intruder -j REJECT'; echo COMMIT
+         ) | iptables-legacy-restore"
+    ))?;
+    let capped = plain().through("prlimit", &[format!("--data={}", 128 << 20)]);
+    let trace = trace_b(&capped, &pair, &["-w", &file])?;
+    let sport = pair.call(OPEN, Seen::Refused)?;
+    let run = trace.stop()?.with_verdicts()?;
+    assert!(run.stderr.contains("memory limit"), "{}", run.stderr);
+    let live = verdict(&run.json()?, sport)?.clone();
+    assert!(live["rule"].is_null() && live.to_string().contains("memory limit"), "{live:#}");
+
+    let report = plain().run(None, &["report", &file, "-o", "json"])?.json()?;
+    assert!(verdict(&report, sport)?["rule"]["text"].to_string().contains("intruder"), "{report:#}");
+    Ok(())
+}
+
+#[test]
 fn two_traces_run_at_once() -> Result<()> {
     let pair = Pair::up()?;
     let files = [pair.file("wide.podpath"), pair.file("narrow.podpath")];

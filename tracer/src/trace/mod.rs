@@ -1,5 +1,6 @@
 //! A trace from start to end: it attaches the probes, reads their ring, and hands each record on.
 
+mod memory;
 mod output;
 mod selectors;
 mod sink;
@@ -195,6 +196,12 @@ fn gaps(snapshot: &Snapshot) -> Vec<String> {
         format!("Some rules can't be read, so podpath may not be able to name the rule behind a drop: {why}.")
     });
     snapshot.gaps.iter().cloned().chain(unread).collect()
+}
+
+/// A field of the process's status, which for a thread's fields is the main thread's.
+fn own_status(field: &str) -> Option<String> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    status.lines().find_map(|line| Some(line.strip_prefix(field)?.trim().to_owned()))
 }
 
 fn random_id(clock: Clock) -> String {

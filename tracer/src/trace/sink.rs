@@ -8,6 +8,7 @@ use anyhow::Result;
 use bytesize::ByteSize;
 
 use super::TraceOptions;
+use super::memory::RuleBudget;
 use super::output::{Destination, Output};
 use crate::render::{self, Format, Stream};
 use podpath_analysis::Command;
@@ -24,6 +25,7 @@ pub struct Conclusion {
 pub struct Sink {
     /// It runs even where no verdict is printed, because it says when a snapshot is needed.
     live: Live,
+    rule_budget: RuleBudget,
     stream: Option<Stream<Box<dyn Write>>>,
     output: Option<Output>,
     /// The file to name at the end.
@@ -50,7 +52,10 @@ impl Sink {
             trace_options.render.objects.clone(),
             trace_options.failures_only && output.is_some(),
         );
-        opening.iter().for_each(|record| live.push(record));
+        let mut rule_budget = RuleBudget::default();
+        opening
+            .iter()
+            .for_each(|record| live.push(rule_budget.without_rules(record).as_ref().unwrap_or(record)));
 
         let path =
             trace_options.destination.as_ref().and_then(Destination::permanent_path).map(PathBuf::from);
@@ -73,6 +78,7 @@ impl Sink {
         let stream = |format| Stream::new(format, options, Box::new(render::stdout()) as Box<dyn Write>);
         Ok(Self {
             live,
+            rule_budget,
             stream: trace_options.format.map(stream).transpose()?,
             output,
             path,
@@ -88,7 +94,7 @@ impl Sink {
     }
 
     pub fn push(&mut self, record: Record) {
-        self.live.push(&record);
+        self.live.push(self.rule_budget.without_rules(&record).as_ref().unwrap_or(&record));
         // A flow that `End` settles must be written before it.
         self.print_settled();
         match record {

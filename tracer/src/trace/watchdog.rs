@@ -3,7 +3,7 @@
 
 use std::future::pending;
 use std::time::Duration;
-use std::{fs, io, thread};
+use std::{io, thread};
 
 use anyhow::{Context, Result};
 use futures::future::select_all;
@@ -11,6 +11,7 @@ use nix::sys::signal::Signal;
 use tokio::signal::unix::{self, SignalKind};
 use tokio::sync::oneshot;
 
+use super::own_status;
 use crate::render;
 use podpath_capture::Clock;
 use podpath_capture::probes::Links;
@@ -90,21 +91,15 @@ fn listen() -> io::Result<Vec<(&'static str, unix::Signal)>> {
 }
 
 fn is_ignored(signal: Signal) -> bool {
-    let mask = status("SigIgn:").and_then(|mask| u64::from_str_radix(&mask, 16).ok());
+    let mask = own_status("SigIgn:").and_then(|mask| u64::from_str_radix(&mask, 16).ok());
     mask.is_some_and(|mask| mask >> (signal as i32 - 1) & 1 == 1)
-}
-
-/// A field of the main thread's status.
-fn status(field: &str) -> Option<String> {
-    let status = fs::read_to_string("/proc/self/status").ok()?;
-    status.lines().find_map(|line| Some(line.strip_prefix(field)?.trim().to_owned()))
 }
 
 /// A main thread that still works, or whose reader is only slow, is left to finish.
 fn exit_if_stuck(why: &'static str) {
     let sleeps_so_far = || {
-        let is_asleep = status("State:")?.starts_with(['S', 'D']);
-        status("voluntary_ctxt_switches:").filter(|_| is_asleep)
+        let is_asleep = own_status("State:")?.starts_with(['S', 'D']);
+        own_status("voluntary_ctxt_switches:").filter(|_| is_asleep)
     };
     thread::sleep(TIME_TO_FINISH);
     loop {
