@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::io::{PipeReader, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::process::{Child, Stdio};
 
 use anyhow::Result;
@@ -11,10 +10,12 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use podpath_lab::{Podpath, Seen};
 use podpath_tests::pair::{OPEN, Pair, plain, records, verdict};
+use podpath_tests::surroundings::Surroundings;
 
 use crate::trace_b;
 use crate::untouched::eventually;
 
+const TOOL: &str = "/run/bin/iptables-nft-save";
 const RULE: &str = "-A FORWARD -p tcp -m tcp --dport 8080 -j REJECT --reject-with icmp-port-unreachable";
 
 fn has_probes(process: u32) -> bool {
@@ -69,27 +70,24 @@ fn its_duration_ends_a_trace_whose_recording_is_not_read() -> Result<()> {
     assert_detaches_and_gives_up(trace, "--duration")
 }
 
-/// A podpath whose `iptables-nft-save` hangs once the file `hang` exists, and adds a line to it each time.
-fn with_hanging_tool(pair: &Pair) -> Result<Podpath> {
+/// A node whose `iptables-nft-save` hangs the first time after `/run/hang` appears, and renames that to `/run/hung`.
+fn with_hanging_tool(pair: &Pair, setup: &str) -> Result<Podpath> {
     pair.lab.at("b")?.run(&format!("iptables-nft {}", RULE.replace("-A", "-I")))?;
-    let (tool, hang, path) = (pair.file("iptables-nft-save"), pair.file("hang"), std::env::var("PATH")?);
-    let script = format!(
-        "#!/bin/sh
-         if [ -e {hang} ] && [ $1 != --version ]; then echo >> {hang}; exec sleep 1000; fi
-         PATH='{path}:/usr/sbin' exec iptables-nft-save \"$@\""
-    );
-    fs::write(&tool, script)?;
-    fs::set_permissions(&tool, fs::Permissions::from_mode(0o755))?;
-    Ok(plain().env("PATH", format!("{}:{path}", pair.lab.scratch().path().display())))
+    let script = r#"#!/bin/sh
+        if [ $1 != --version ] && mv /run/hang /run/hung 2> /dev/null; then exec sleep 1000; fi
+        exec /run/real/iptables-nft-save "$@""#;
+    let node = Surroundings::host()
+        .after("mkdir /run/real /run/bin; ln -s $(command -v iptables-nft-save) /run/real")
+        .after(&format!("echo '{script}' > {TOOL}; chmod +x {TOOL}; {setup}"));
+    Ok(node.podpath().env("PATH", format!("/run/bin:{}", std::env::var("PATH")?)))
 }
 
 #[test]
 fn a_signal_ends_a_start_that_waits_for_a_rule_tool() -> Result<()> {
     let pair = Pair::up()?;
-    let (podpath, file) = (with_hanging_tool(&pair)?, pair.file("b.podpath"));
-    fs::write(pair.file("hang"), "")?;
+    let (podpath, file) = (with_hanging_tool(&pair, "touch /run/hang")?, pair.file("b.podpath"));
     let trace = podpath.start_trace(pair.lab.at("b")?, &["-w", &file])?;
-    eventually("the tool hangs", || fs::read(pair.file("hang")).is_ok_and(|runs| !runs.is_empty()));
+    eventually("the tool hangs", || fs::metadata(format!("/proc/{}/root/run/hung", trace.id())).is_ok());
     let run = trace.stop()?;
     assert!(run.stderr.contains("The trace ended before the rule tools"), "{}", run.stderr);
     assert!(records(&file)?.last().is_some_and(|last| last["why"] == "SIGINT"));
@@ -99,8 +97,8 @@ fn a_signal_ends_a_start_that_waits_for_a_rule_tool() -> Result<()> {
 #[test]
 fn a_tool_that_hangs_at_the_end_does_not_cost_the_earlier_rules() -> Result<()> {
     let pair = Pair::up()?;
-    let trace = trace_b(&with_hanging_tool(&pair)?, &pair, &[])?;
-    fs::write(pair.file("hang"), "")?;
+    let trace = trace_b(&with_hanging_tool(&pair, "true")?, &pair, &[])?;
+    fs::write(format!("/proc/{}/root/run/hang", trace.id()), "")?;
     let sport = pair.call(OPEN, Seen::Refused)?;
     let run = trace.stop()?;
     assert!(run.stderr.contains("too slow for a last snapshot"), "{}", run.stderr);
@@ -108,15 +106,13 @@ fn a_tool_that_hangs_at_the_end_does_not_cost_the_earlier_rules() -> Result<()> 
     Ok(())
 }
 
+/// With a deadline for each run, the next one would print the rules.
 #[test]
 fn a_tool_that_hangs_is_named_and_has_one_deadline_for_all_tables() -> Result<()> {
     let pair = Pair::up()?;
-    let podpath = with_hanging_tool(&pair)?;
-    fs::write(pair.file("hang"), "")?;
+    let podpath = with_hanging_tool(&pair, "touch /run/hang")?;
     let run = podpath.run(Some(pair.lab.at("b")?), &["trace", "--duration", "100ms"])?;
-    let tool = pair.file("iptables-nft-save");
-    assert!(run.stderr.contains(&format!("waiting for {tool}")), "{}", run.stderr);
+    assert!(run.stderr.contains(&format!("waiting for {TOOL}")), "{}", run.stderr);
     assert!(run.stderr.contains("did not finish within 20 s"), "{}", run.stderr);
-    assert_eq!(fs::read_to_string(pair.file("hang"))?.lines().count(), 2, "once at each end of the trace");
     Ok(())
 }

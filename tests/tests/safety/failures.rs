@@ -125,12 +125,15 @@ fn the_rules_change_midway() -> Result<()> {
 fn the_rules_are_too_many_for_the_memory_limit() -> Result<()> {
     let pair = Pair::up()?;
     let (b, file) = (pair.lab.at("b")?, pair.file("b.podpath"));
-    b.run(&format!(
-        "(echo '*filter'; echo ':SERVICES -'
-          seq 30000 | sed 's/.*/-A SERVICES -p tcp --dport & -m comment --comment cluster-ip-of-service-& -j ACCEPT/'
-          echo '-I FORWARD -p tcp --dport {OPEN} -m comment --comment intruder -j REJECT'; echo COMMIT
-         ) | iptables-legacy-restore"
-    ))?;
+    let service =
+        |port| format!("-A SERVICES -p tcp --dport {port} -m comment --comment service-{port} -j ACCEPT\n");
+    let services: String = (1..=40_000).map(service).collect();
+    let intruder = format!("-A FORWARD -p tcp --dport {OPEN} -m comment --comment intruder -j REJECT");
+    b.feed(
+        "iptables-legacy-restore",
+        &["--noflush"],
+        &format!("*filter\n:SERVICES -\n{services}{intruder}\nCOMMIT\n"),
+    )?;
     let capped = plain().through("prlimit", &[format!("--data={}", 128 << 20)]);
     let trace = trace_b(&capped, &pair, &["-w", &file])?;
     let sport = pair.call(OPEN, Seen::Refused)?;
