@@ -14,3 +14,6 @@ mod trace;
 
 #[doc(hidden)]
 pub use released::{netfilter, recording};
+
+/// The exit code of a command that could not run.
+const EXIT_ERROR: u8 = 2;

@@ -96,6 +96,11 @@ impl Snapshot {
         self.sections.insert(Section::Firewall);
     }
 
+    /// Whether a routing rule tests the packet's mark.
+    pub fn routes_by_mark(&self) -> bool {
+        self.routing_rules.iter().any(|rule| rule.mark.is_some())
+    }
+
     pub fn link(&self, index: IfIndex) -> Option<&Link> {
         self.links.iter().find(|link| link.index == index)
     }

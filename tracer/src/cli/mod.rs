@@ -105,5 +105,5 @@ fn could_not_run(message: &str) -> ExitCode {
         Some("prometheus") => render::prometheus::Metrics::new(false).write(render::stdout()),
         _ => Ok(()),
     };
-    ExitCode::from(2)
+    ExitCode::from(crate::EXIT_ERROR)
 }

@@ -25,7 +25,7 @@ impl RuleBudget {
     /// The record without its rules, if it is a snapshot whose rules there is no room for.
     pub fn without_rules(&mut self, record: &Record) -> Option<Record> {
         let Record::Snapshot(snapshot) = record else { return None };
-        let Firewall { dumps, unread } = snapshot.firewall.as_ref()?;
+        let Firewall { dumps, unread } = snapshot.firewall.as_ref().filter(|it| !it.dumps.is_empty())?;
         let needed = BYTES_PER_RULE_BYTE * dumps.iter().map(|dump| dump.text.len() as u64).sum::<u64>();
         if !self.has_given_up {
             let room = room().filter(|&room| room < needed)?;

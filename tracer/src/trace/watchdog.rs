@@ -23,7 +23,6 @@ const TIME_FOR_RULES: Duration = Duration::from_secs(3);
 const TIME_TO_FINISH: Duration = Duration::from_millis(3800);
 const TIME_STUCK: Duration = Duration::from_millis(700);
 const TIME_FOR_MESSAGE: Duration = Duration::from_millis(100);
-const EXIT_ERROR: i32 = 2;
 
 pub struct Watchdog {
     pub links: Links,
@@ -118,5 +117,5 @@ fn exit_if_stuck(why: &'static str) {
     });
     thread::sleep(TIME_FOR_MESSAGE);
     // SAFETY: it ends the process at once. `exit` would flush standard output, and wait for the same reader.
-    unsafe { libc::_exit(EXIT_ERROR) }
+    unsafe { libc::_exit(crate::EXIT_ERROR.into()) }
 }

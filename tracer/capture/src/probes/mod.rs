@@ -63,7 +63,7 @@ pub struct Probes {
     reported: [u64; Lost::ALL.len()],
     reported_until: Time,
     reported_drop_misses: u64,
-    /// The kernel's counts of times that it skipped a probe. They go when the probes do.
+    /// The kernel's counts of times that it skipped a probe.
     misses: u64,
     /// The drop probe's are kept apart. Any process may free a packet and be interrupted by another that is freed, so
     /// a busy node has some, and they hide no packet's way.

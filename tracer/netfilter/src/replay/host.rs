@@ -31,7 +31,7 @@ impl<'r> Walk<'r> {
     /// `None` where the routes can't tell.
     pub(super) fn route(&self, packet: &Packet, side: Side, mark: Bits, input: Bits) -> Option<Routed<'r>> {
         let host = self.routes()?;
-        let marks_matter = host.routing_rules.iter().any(|rule| rule.mark.is_some());
+        let marks_matter = host.routes_by_mark();
         let other = if side == Side::Source { Side::Destination } else { Side::Source };
         let input = input.exact().and_then(value_name);
         let routed = host.route(&RouteQuery {

@@ -12,8 +12,6 @@ use tokio::task::JoinHandle;
 
 use crate::cluster::protocol::MAX_RECORDING;
 
-const EXIT_ERROR: i32 = 2;
-
 pub struct Tracer {
     child: Child,
     recording: JoinHandle<io::Result<Vec<u8>>>,
@@ -65,7 +63,7 @@ fn collect(mut pipe: impl AsyncRead + Unpin + Send + 'static) -> JoinHandle<io::
 /// After an error, the trace's last message gives the cause. After a signal or a panic there is only the status.
 fn failure(status: ExitStatus, messages: &[u8]) -> String {
     let messages = String::from_utf8_lossy(messages);
-    match messages.rsplit_once("podpath: ").filter(|_| status.code() == Some(EXIT_ERROR)) {
+    match messages.rsplit_once("podpath: ").filter(|_| status.code() == Some(crate::EXIT_ERROR.into())) {
         Some((_, last)) => last.split_whitespace().collect::<Vec<_>>().join(" "),
         None => format!("the trace ended with {status}"),
     }

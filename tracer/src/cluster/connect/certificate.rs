@@ -67,11 +67,11 @@ fn from_pem(pem: &str) -> Bundle {
 }
 
 fn bundle(certificates: impl IntoIterator<Item = CertificateDer<'static>>) -> Bundle {
-    certificates
-        .into_iter()
-        .map(|der| (Certificate::from_der(&der), der))
-        .map(|(read, der)| (der, read))
-        .collect()
+    let with_contents = |der: CertificateDer<'static>| {
+        let read = Certificate::from_der(&der);
+        (der, read)
+    };
+    certificates.into_iter().map(with_contents).collect()
 }
 
 /// The callers are Go programs. Unlike webpki, Go takes a leaf that is itself in the bundle, and checks an

@@ -118,7 +118,9 @@ fn look_up(
     let (deadline, mut ending) = (Instant::now() + 3 * timeout, ConnectOutcome::NoSuchName);
     for name in &destination.search {
         for kind in kinds {
-            (Instant::now() < deadline).then_some(()).ok_or(ConnectOutcome::TimedOut)?;
+            if Instant::now() >= deadline {
+                return Err(ConnectOutcome::TimedOut);
+            }
             let answer = ask(socket, Some(name), kind, timeout)?;
             let packet = parse(&answer)?;
             seen.addresses = packet.answers.iter().filter_map(|record| address(&record.rdata)).collect();

@@ -83,7 +83,7 @@ pub fn has_policy_routing(passage: &Passage<'_>) -> bool {
 }
 
 pub fn tests_marks(passage: &Passage<'_>) -> bool {
-    passage.states().flat_map(|state| &state.routing_rules).any(|rule| rule.mark.is_some())
+    passage.states().any(|state| state.routes_by_mark())
 }
 
 /// As `ip rule` prints it.

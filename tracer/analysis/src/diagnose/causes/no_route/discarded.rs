@@ -100,8 +100,7 @@ fn rerouted(case: &Case<'_>) -> Option<Evidence> {
     let is_translated = event
         .conntrack
         .is_some_and(|entry| entry.original.dst != case.last.outermost().dst && !entry.is_reply);
-    let is_routed_by_mark = event.mark.0 != 0
-        && case.states().flat_map(|state| &state.routing_rules).any(|rule| rule.mark.is_some());
+    let is_routed_by_mark = event.mark.0 != 0 && case.states().any(Snapshot::routes_by_mark);
     let is_local = case.states().any(|state| state.is_local(case.last.outermost().src));
     (case.entered().is_none() && (is_translated || (is_routed_by_mark && is_local)))
         .then_some(case.dropped_by_netfilter()?)
