@@ -9,7 +9,7 @@ use podpath_recording::{CtState, Dump, DumpSource, Firewall, Proto, Snapshot, Tu
 pub fn read_and_replay(dumps: &[(DumpSource, &[u8])], host: Option<&Snapshot>) {
     let dumps: Vec<Dump> = dumps
         .iter()
-        .map(|&(source, bytes)| Dump { source, text: podpath_netfilter::decode(bytes) })
+        .map(|&(source, bytes)| Dump { source, text: podpath_netfilter::decode(bytes).into() })
         .collect();
     let files: Vec<_> =
         dumps.iter().map(|dump| SavedFile { name: "it".into(), text: dump.text.clone() }).collect();

@@ -42,6 +42,14 @@ impl Usage {
         Ok(Duration::from_nanos(lines.filter_map(|line| line.split(' ').next()?.parse::<u64>().ok()).sum()))
     }
 
+    /// The time that it, and the children that it has waited for, have spent on a processor.
+    pub fn time_with_children(self) -> Result<Duration> {
+        const TICK: Duration = Duration::from_millis(10);
+        let stat = fs::read_to_string(format!("/proc/{}/stat", self.0))?;
+        let fields = stat.rsplit(") ").next().unwrap_or_default().split(' ');
+        Ok(TICK * fields.skip(11).take(4).map(str::parse::<u32>).sum::<Result<u32, _>>()?)
+    }
+
     fn status_mib(self, name: &str) -> Result<f64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.0))?;
         Ok(number(&status, name).with_context(|| format!("process {} has ended", self.0))? as f64 / 1024.0)

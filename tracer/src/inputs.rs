@@ -1,5 +1,6 @@
 //! Reads the files that the analysis works on: recordings and saved Kubernetes objects.
 
+use std::fs::File;
 use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
 use std::thread;
@@ -167,9 +168,14 @@ pub fn read_recordings(paths: &[PathBuf]) -> anyhow::Result<Vec<(Recorded, Optio
     })
 }
 
+/// Lifts the bound on the memory that a recording may take for its size.
+const UNBOUNDED: &str = "PODPATH_UNBOUNDED";
+
 /// With a warning if records were skipped.
 fn read_recording(path: &Path) -> Result<(Recorded, Option<String>), ReadError> {
-    let mut reader = Reader::open(path)?;
+    let file = File::open(path).map_err(ReadError::Io)?;
+    let mut reader =
+        if std::env::var_os(UNBOUNDED).is_some() { Reader::new(file) } else { Reader::bounded(file) }?;
     let recorded = Recorded::from_records(path.display().to_string(), reader.header().clone(), &mut reader)?;
     Ok((recorded, reader.skipped().map(|skipped| format!("{} {skipped}", path.display()))))
 }

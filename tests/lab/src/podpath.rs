@@ -16,6 +16,7 @@ use crate::scratch::path_of;
 use crate::timeouts::wait_until;
 
 pub(crate) const UNTIL_STDIN_CLOSES: &str = "--until-stdin-closes";
+const WAIT_FOR_RULES: &str = "PODPATH_WAIT_FOR_RULES";
 const READY: &str = "podpath: tracing";
 
 #[derive(Clone, Debug)]
@@ -55,6 +56,14 @@ impl Finished {
 impl Podpath {
     pub fn new(program: impl Into<PathBuf>) -> Self {
         Self { program: program.into(), leading: Vec::new(), environment: Vec::new() }
+            // Under emulation, a few rules take as long to read as a large node's.
+            .env(WAIT_FOR_RULES, std::env::var_os(WAIT_FOR_RULES).unwrap_or("20s".into()))
+    }
+
+    /// Its traces start as a user's do, whether or not the rules have been read.
+    pub fn without_waiting_for_rules(mut self) -> Self {
+        self.environment.retain(|(name, _)| name != WAIT_FOR_RULES);
+        self
     }
 
     /// Has it started by a program such as `setpriv`, which must become podpath and not fork it.

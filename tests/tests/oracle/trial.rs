@@ -33,7 +33,7 @@ impl OracleCase {
     pub fn run(seed: u64, backends: &[Backend], tally: &mut Tally) -> Result<()> {
         let mut trial = Self::new(Generator::new(seed, backends.len()), backends)?;
         (0..PACKETS).try_for_each(|_| trial.connection(tally)).map_err(|error| {
-            let rules: String = trial.firewall.dumps.iter().map(|dump| dump.text.as_str()).collect();
+            let rules: String = trial.firewall.dumps.iter().map(|dump| dump.text.printed()).collect();
             anyhow::anyhow!("{error:#}\n\nThe rules:\n{rules}")
         })
     }
@@ -57,8 +57,9 @@ impl OracleCase {
         };
         let is_legacy =
             |dump: &&Dump| matches!(dump.source, DumpSource::IptablesLegacy | DumpSource::Ip6tablesLegacy);
-        let legacy = firewall.dumps.iter().find(is_legacy).map_or("", |dump| &dump.text);
-        let tracer = node.netns.enter(|| Tracer::open(legacy))?;
+        let legacy =
+            firewall.dumps.iter().find(is_legacy).map(|dump| dump.text.printed()).unwrap_or_default();
+        let tracer = node.netns.enter(|| Tracer::open(&legacy))?;
         Ok(Self { generator, node, dumpers, firewall, ruleset, tracer, counted: 0 })
     }
 
@@ -158,8 +159,9 @@ fn load(
 fn dump(node: &TestNode, dumpers: &[(DumpSource, String)]) -> Result<Firewall> {
     let read = |(source, command): &(DumpSource, String)| {
         let printed = node.netns.run(command)?;
-        let text = printed.split_inclusive("\n}\n").filter(|table| !table.contains(" witness {")).collect();
-        Ok(Dump { source: *source, text })
+        let text: String =
+            printed.split_inclusive("\n}\n").filter(|table| !table.contains(" witness {")).collect();
+        Ok(Dump { source: *source, text: text.into() })
     };
     Ok(Firewall { dumps: dumpers.iter().map(read).collect::<Result<_>>()?, unread: Vec::new() })
 }

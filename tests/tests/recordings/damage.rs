@@ -48,7 +48,7 @@ fn a_file_that_is_no_recording_or_a_newer_one() -> Result<()> {
 
     let mut newer = Parts::of(&whole)?;
     newer.preamble[PREAMBLE - 4] += 1;
-    assert_both_refuse(&newer.write(file.clone())?, &["version 2", "newer podpath"])?;
+    assert_both_refuse(&newer.write(file.clone())?, &["version 3", "newer podpath"])?;
     // One bad file among good ones is not passed over.
     assert_refused(&report(&[&whole, &file])?, &["other.podpath"]);
     Ok(())

@@ -12,7 +12,7 @@ fn records_of_unknown_kinds_are_skipped_with_one_warning() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let known = Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/released/every-record.podpath");
     let mut parts = Parts::of(&known)?;
-    parts.frames.splice(2..2, [(8, b"{}".to_vec()), (200, vec![0xff; 100_000])]);
+    parts.frames.splice(2..2, [(99, b"{}".to_vec()), (200, vec![0xff; 100_000])]);
     let later = parts.write(folder.path().join("later.podpath"))?;
     let warnings = |stderr: &str| stderr.matches("later.podpath has 2 records of an unknown kind").count();
 

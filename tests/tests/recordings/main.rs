@@ -1,6 +1,7 @@
 //! `report` and `inspect` on files as they arrive from nodes: in any order, twice, cut short, damaged, or from
 //! clocks that disagree.
 
+mod crafted;
 mod damage;
 mod fixtures;
 mod joining;

@@ -89,7 +89,7 @@ fn a_signal_ends_a_start_that_waits_for_a_rule_tool() -> Result<()> {
     let trace = podpath.start_trace(pair.lab.at("b")?, &["-w", &file])?;
     eventually("the tool hangs", || fs::metadata(format!("/proc/{}/root/run/hung", trace.id())).is_ok());
     let run = trace.stop()?;
-    assert!(run.stderr.contains("The trace ended before the rule tools"), "{}", run.stderr);
+    assert!(run.stderr.contains("The trace ended before this node's rules were read"), "{}", run.stderr);
     assert!(records(&file)?.last().is_some_and(|last| last["why"] == "SIGINT"));
     Ok(())
 }

@@ -7,6 +7,7 @@ mod ending;
 mod failures;
 mod hosts;
 mod privacy;
+mod slow_tools;
 mod untouched;
 
 use anyhow::Result;

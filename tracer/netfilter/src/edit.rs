@@ -1,6 +1,6 @@
 //! Changes to a ruleset, so that a fix can be replayed before anyone runs it.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use super::identity::{Derived, words_hash};
 use super::{Backend, Chain, Family, RuleRef, Ruleset, Table, parse};
@@ -66,7 +66,6 @@ impl RuleEdit {
             }
             EditAction::Delete { position: None } => table[id].base.as_mut()?.drops = false,
         }
-        table[id].identities = OnceLock::new();
         table.check_nesting().ok()
     }
 }

@@ -45,23 +45,27 @@ impl Ruleset {
     pub(super) fn place_of(&self, rule: &RuleRef) -> Option<Place> {
         let key = (rule.backend, rule.family, rule.table.as_str());
         let table = self.tables.iter().position(|table| table.key() == key)?;
-        let chain = self.tables[table].chains.iter().position(|chain| chain.name == rule.chain)?;
-        let place = Place { table, chain: ChainId(chain), rule: Some(rule.index?.checked_sub(1)?) };
+        let chain = *self.tables[table].chain_ids.get(rule.chain.as_str())?;
+        let place = Place { table, chain, rule: Some(rule.index?.checked_sub(1)?) };
         self.rule_at(place).map(|_| place)
     }
 
     fn chains(&self) -> impl Iterator<Item = (Place, &Chain)> {
         self.tables.iter().enumerate().flat_map(|(index, table)| {
             let place = move |chain| Place { table: index, chain: ChainId(chain), rule: None };
-            table.chains.iter().enumerate().map(move |(id, chain)| (place(id), chain))
+            table.chains.iter().enumerate().map(move |(id, chain)| (place(id), &**chain))
         })
     }
 
     pub(super) fn base_chains(&self) -> impl Iterator<Item = (Place, &Table, &Base)> {
-        let find =
-            || self.chains().filter(|(_, chain)| chain.base.is_some()).map(|(place, _)| place).collect();
+        let find = || {
+            let mut bases: Vec<_> =
+                self.chains().filter_map(|(place, chain)| Some((place, chain.base.as_ref()?.line))).collect();
+            bases.sort_by_key(|&(place, line)| (place.table, line));
+            bases.into_iter().map(|(place, _)| place).collect()
+        };
         let places = self.derived.base_chains.get_or_init(find).iter();
-        places.filter_map(|&place| Some((place, self.table_at(place), self.chain_at(place).base.as_ref()?)))
+        places.filter_map(|&place| Some((place, self.table_at(place), self.chain_at(place).base.as_deref()?)))
     }
 
     pub(super) fn rule_ref(&self, place: Place, hook: Option<HookPoint>) -> RuleRef {
@@ -127,10 +131,11 @@ impl Table {
     fn fingerprint(&self) -> Option<u64> {
         let chains = self.chains.iter().filter(|chain| !chain.is_idle()).map(|chain| {
             let base = chain.base.as_ref().map(|base| (base.hook, base.drops));
-            let rules: Vec<u64> = chain.rules.iter().map(text_hash).collect();
-            hash((self.dormant, &chain.name, base, rules))
+            hash((self.dormant, &chain.name, base, chain.identities()))
         });
-        chains.chain(self.sets.iter().map(members_hash)).reduce(u64::wrapping_add)
+        // The other sets are in their rules' text.
+        let named = self.set_ids.values().map(|&id| members_hash(&self[id])).filter(|&members| members != 0);
+        chains.chain(named).reduce(u64::wrapping_add)
     }
 }
 

@@ -16,6 +16,7 @@ mod outcome;
 mod parse;
 mod query;
 mod replay;
+mod reuse;
 mod saved;
 mod set;
 mod steering;

@@ -4,17 +4,30 @@ use std::sync::Arc;
 
 use super::model::Gap;
 use super::parse::{Dumps, Listing, NftTable};
+use super::reuse::Earlier;
 use super::{Backend, Chain, Family, Ruleset, Table};
 use podpath_recording::{DumpSource, Firewall};
 
 impl Ruleset {
     pub fn from_firewall(firewall: &Firewall) -> Self {
+        Self::from_firewall_reusing(firewall, None)
+    }
+
+    /// Takes time and memory only for what differs from `earlier`. An iptables rule that neither drops nor rejects
+    /// may keep the counter that it has there.
+    pub fn from_firewall_reusing(firewall: &Firewall, earlier: Option<&Self>) -> Self {
         let mut ruleset = Self::default();
         let (mut native, mut written_sets) = (Vec::new(), Vec::new());
         for dump in &firewall.dumps {
             let mut dumps = Dumps::default();
-            dumps.read(&dump.text, "the recorded rules");
             let (backend, family) = place_of(dump.source);
+            let of_backend = earlier.map(|ruleset| Earlier { ruleset, backend, family });
+            dumps.read_reusing(&dump.text.printed(), "the recorded rules", of_backend);
+            for (name, set) in &mut dumps.ipsets {
+                earlier
+                    .and_then(|it| it.ipsets.get(name))
+                    .inspect(|known| set.members.share_members(&known.members));
+            }
             for mut listing in dumps.runs.into_iter().flat_map(|run| run.tables) {
                 written_sets.append(&mut listing.written_sets);
                 ruleset.add_listing(listing, backend, family == Family::Ip6);
@@ -25,7 +38,10 @@ impl Ruleset {
         // The sets matter only to the rules that name one, which then say that it is missing.
         for (source, why) in firewall.unread.iter().filter(|(source, _)| *source != DumpSource::Ipset) {
             let (backend, family) = place_of(*source);
-            ruleset.gaps.push(Gap::new(family, format!("the {backend} rules could not be read: {why}")));
+            let gap = Gap::new(family, format!("the {backend} rules could not be read: {why}"));
+            ruleset
+                .gaps
+                .push(Gap { only_translates: why.starts_with(&Firewall::of_table("nat", "")), ..gap });
         }
         ruleset.add_native(native);
         ruleset.note_written_sets(&written_sets);
@@ -47,11 +63,7 @@ impl Ruleset {
                 Some(_) if table.has_only_iptables_chains() => continue,
                 // Native base chains in a table of iptables-nft: each tool shows its own part.
                 Some(_) if is_view => {
-                    table
-                        .chains
-                        .iter_mut()
-                        .filter(|chain| chain.is_built_in())
-                        .for_each(|chain| chain.base = None);
+                    table.chains_mut(Chain::is_built_in).for_each(|chain| chain.base = None);
                     is_view = false;
                 }
                 // iptables shows only a part of a native table that happens to have one of its names.

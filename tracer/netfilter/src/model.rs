@@ -31,12 +31,14 @@ pub(super) struct Gap {
     pub family: Family,
     /// It matters only to a packet that gets to this hook.
     pub hook: Option<HookPoint>,
+    /// Only iptables' nat table is missing, and its rules can't drop a packet.
+    pub only_translates: bool,
     pub reason: String,
 }
 
 impl Gap {
     pub fn new(family: Family, reason: String) -> Self {
-        Self { family, hook: None, reason }
+        Self { family, hook: None, only_translates: false, reason }
     }
 }
 
@@ -157,19 +159,24 @@ pub struct Table {
     /// Only the program that made it can change it.
     pub owned: bool,
     pub(super) dormant: bool,
-    pub(super) chains: Vec<Chain>,
+    /// Shared with the same table of other snapshots, and with edited copies.
+    pub(super) chains: Vec<Arc<Chain>>,
     pub(super) sets: Vec<Set>,
-    chain_ids: HashMap<String, ChainId>,
-    set_ids: HashMap<String, SetId>,
+    pub(super) chain_ids: Arc<HashMap<Arc<str>, ChainId>>,
+    pub(super) set_ids: HashMap<String, SetId>,
+    /// How many chains and sets it had when it was last parsed with nothing taken over.
+    pub(super) first_numbers: Option<usize>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Chain {
     pub name: String,
     pub rules: Vec<Rule>,
-    pub(super) base: Option<Base>,
+    pub(super) base: Option<Box<Base>>,
     /// False where a rule jumps to it and the dump doesn't have it.
     pub(super) declared: bool,
+    /// One of its rules adds to a set, or deletes from one.
+    pub(super) writes_sets: bool,
     /// For each rule, once one has been asked for.
     pub(super) identities: OnceLock<Box<[u64]>>,
 }
@@ -186,6 +193,8 @@ pub(super) struct Base {
     /// The line that sets the policy.
     pub text: String,
     pub counter: Option<u64>,
+    /// The line that it is declared in, which orders an nftables table's chains of the same priority.
+    pub line: usize,
 }
 
 #[derive(Clone, Debug)]
@@ -241,13 +250,14 @@ impl Table {
             dormant: false,
             chains: Vec::new(),
             sets: Vec::new(),
-            chain_ids: HashMap::default(),
+            chain_ids: Arc::default(),
             set_ids: HashMap::default(),
+            first_numbers: None,
         }
     }
 
     pub fn chains(&self) -> impl Iterator<Item = &Chain> {
-        self.chains.iter().filter(|chain| chain.declared)
+        self.chains.iter().map(Arc::as_ref).filter(|chain| chain.declared)
     }
 
     pub fn chain(&self, name: &str) -> Option<&Chain> {
@@ -272,9 +282,17 @@ impl Table {
             return id;
         }
         let id = ChainId(self.chains.len());
-        self.chains.push(Chain { name: name.to_owned(), ..Chain::default() });
-        self.chain_ids.insert(name.to_owned(), id);
+        self.chains.push(Arc::new(Chain { name: name.to_owned(), ..Chain::default() }));
+        Arc::make_mut(&mut self.chain_ids).insert(name.into(), id);
         id
+    }
+
+    /// The chains for which `is_wanted` holds, each as this table's own copy.
+    pub(super) fn chains_mut(
+        &mut self,
+        is_wanted: impl Fn(&Chain) -> bool,
+    ) -> impl Iterator<Item = &mut Chain> {
+        self.chains.iter_mut().filter(move |chain| is_wanted(chain)).map(Arc::make_mut)
     }
 
     pub(super) fn set_id(&mut self, name: &str) -> SetId {
@@ -302,7 +320,9 @@ impl std::ops::Index<ChainId> for Table {
 
 impl std::ops::IndexMut<ChainId> for Table {
     fn index_mut(&mut self, id: ChainId) -> &mut Chain {
-        &mut self.chains[id.0]
+        let chain = Arc::make_mut(&mut self.chains[id.0]);
+        chain.identities.take();
+        chain
     }
 }
 

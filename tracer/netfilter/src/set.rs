@@ -1,5 +1,7 @@
 //! Sets and maps, of nftables and of ipset alike: elements of one span a dimension, indexed by the first.
 
+use std::sync::Arc;
+
 use smallvec::SmallVec;
 
 use super::bits::{Key, Span};
@@ -10,18 +12,18 @@ pub struct Set {
     /// Why its members are not known, as a clause. The elements that it has are then only some of them.
     pub unknown: Option<String>,
     /// By their keys.
-    elements: Vec<Element>,
+    elements: Arc<[Element]>,
     /// For each element, the highest first dimension up to it: a backward search can stop there.
-    reach: Vec<u128>,
+    reach: Arc<[u128]>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Element {
     pub key: SmallVec<[Span; 1]>,
     pub data: Data,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Data {
     Member,
     /// ipset's `nomatch`: a hole in a wider element.
@@ -29,7 +31,7 @@ pub enum Data {
     Mapped(Box<Mapping>),
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Mapping {
     pub verdict: Option<Verdict>,
     pub values: Vec<Span>,
@@ -62,17 +64,23 @@ impl Element {
 
 impl Set {
     pub fn new(mut elements: Vec<Element>, unknown: Option<String>) -> Self {
-        elements.shrink_to_fit();
         elements.sort_unstable_by(|a, b| a.key.cmp(&b.key));
         let reach = elements.iter().scan(0, |reach: &mut u128, element| {
             *reach = element.key.first().map_or(u128::MAX, |span| span.high).max(*reach);
             Some(*reach)
         });
-        Self { unknown, reach: reach.collect(), elements }
+        Self { unknown, reach: reach.collect(), elements: elements.into() }
     }
 
     pub fn missing(name: &str) -> Self {
         Self::new(Vec::new(), Some(format!("the dump lacks the set {name}: run `nft list ruleset`")))
+    }
+
+    /// Holds them once, if the other has the same.
+    pub fn share_members(&mut self, other: &Self) {
+        if !Arc::ptr_eq(&self.elements, &other.elements) && self.elements == other.elements {
+            (self.elements, self.reach) = (other.elements.clone(), other.reach.clone());
+        }
     }
 
     pub fn elements(&self) -> &[Element] {

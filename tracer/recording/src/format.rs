@@ -3,7 +3,7 @@
 
 pub const MAGIC: &[u8; 8] = b"podpath\0";
 /// The version that is written.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// A snapshot with the largest ruleset that the parsers take still fits.
 pub const MAX_FRAME: u32 = 300 << 20;
@@ -21,4 +21,6 @@ pub mod tag {
     pub const LOSS: u8 = 5;
     pub const TICK: u8 = 6;
     pub const END: u8 = 7;
+    /// Since version 2.
+    pub const DUMP: u8 = 8;
 }

@@ -3,18 +3,20 @@
 use serde::de::DeserializeOwned;
 
 use crate::ReadError;
+use crate::memory_bound::MemoryBound;
 use crate::reader::damaged;
 
 /// No object that podpath writes is this short, and an empty one takes a hundred times its length once parsed.
 const MIN_OBJECT: usize = 16;
 
-pub fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, ReadError> {
+pub fn parse<T: DeserializeOwned>(body: &[u8], bound: &mut MemoryBound) -> Result<T, ReadError> {
     let max_objects = body.len() / MIN_OBJECT + 16;
     // Counting all braces is much faster than leaving out those in strings, and is nearly always enough.
     let braces = body.iter().filter(|&&byte| byte == b'{').count();
     if braces > max_objects && objects_in(body) > max_objects {
         return Err(damaged("a record is full of empty parts"));
     }
+    bound.add_json(body)?;
     serde_json::from_slice(body).map_err(damaged)
 }
 

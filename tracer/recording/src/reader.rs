@@ -4,8 +4,11 @@ use std::fmt;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
+use std::sync::Arc;
 
 use crate::format::{MAGIC, MAX_EVENT, MAX_FRAME, VERSION, tag};
+use crate::memory_bound::MemoryBound;
+use crate::v2::{self, LastDumps};
 use crate::{Header, Record, v1};
 
 /// A recording may decompress to this much, plus `MAX_RATIO` times its size. Real ones stay under a tenth of that.
@@ -57,6 +60,7 @@ impl fmt::Display for SkippedRecords {
 #[derive(Clone, Copy)]
 enum Version {
     V1,
+    V2,
 }
 
 impl Version {
@@ -64,26 +68,13 @@ impl Version {
         match number {
             0 => Err(ReadError::NotARecording),
             1 => Ok(Self::V1),
+            2 => Ok(Self::V2),
             newer => Err(ReadError::Newer(newer)),
         }
     }
 
     fn knows(self, tag: u8) -> bool {
-        match self {
-            Self::V1 => v1::knows(tag),
-        }
-    }
-
-    fn decode_header(self, body: &[u8]) -> Result<Header, ReadError> {
-        match self {
-            Self::V1 => v1::decode_header(body),
-        }
-    }
-
-    fn decode(self, tag: u8, body: &[u8]) -> Result<Record, ReadError> {
-        match self {
-            Self::V1 => v1::decode(tag, body),
-        }
+        v1::knows(tag) || (matches!(self, Self::V2) && tag == tag::DUMP)
     }
 }
 
@@ -114,6 +105,7 @@ pub struct Reader<R: Read> {
     frames: Frames<R>,
     version: Version,
     header: Header,
+    last_dumps: LastDumps,
     skipped: u64,
     done: bool,
 }
@@ -126,12 +118,29 @@ impl Reader<File> {
 
 impl<R: Read> Reader<R> {
     pub fn new(source: R) -> Result<Self, ReadError> {
+        Self::start(source, MemoryBound::default())
+    }
+
+    /// For a caller that keeps the records and parses their rules. A file whose records would take memory out of all
+    /// proportion to its size gives an error of the kind [`io::ErrorKind::OutOfMemory`].
+    pub fn bounded(source: R) -> Result<Self, ReadError> {
+        Self::start(source, MemoryBound::on())
+    }
+
+    fn start(source: R, bound: MemoryBound) -> Result<Self, ReadError> {
         let mut decoder = zstd::Decoder::new(Counted { source, bytes: 0 }).map_err(ReadError::Io)?;
         decoder.window_log_max(MAX_WINDOW_LOG).map_err(ReadError::Io)?;
         let stream = BufReader::with_capacity(64 << 10, Bounded { decoder, bytes: 0 });
-        let mut frames = Frames { stream, body: Vec::new() };
+        let mut frames = Frames { stream, body: Vec::new(), bound };
         match frames.header() {
-            Ok((version, header)) => Ok(Self { frames, version, header, skipped: 0, done: false }),
+            Ok((version, header)) => Ok(Self {
+                frames,
+                version,
+                header,
+                last_dumps: LastDumps::default(),
+                skipped: 0,
+                done: false,
+            }),
             Err(Stop::EndOfFile) => Err(ReadError::Empty),
             Err(Stop::Failed(ReadError::Damaged(_))) if frames.stream.get_ref().bytes == 0 => {
                 Err(ReadError::NotARecording)
@@ -150,6 +159,7 @@ impl<R: Read> Reader<R> {
     }
 
     fn record(&mut self) -> Result<Record, Stop> {
+        let mut dumps = Vec::new();
         loop {
             // Each segment of a ring starts as a file does.
             while self.frames.stream.fill_buf()?.first() == MAGIC.first() {
@@ -160,11 +170,23 @@ impl<R: Read> Reader<R> {
                 self.version = version;
             }
             let (tag, length) = self.frames.tag_and_length()?;
-            if self.version.knows(tag) {
-                return Ok(self.version.decode(tag, self.frames.body(length)?)?);
+            if !self.version.knows(tag) {
+                self.frames.skip(length)?;
+                self.skipped += 1;
+                continue;
             }
-            self.frames.skip(length)?;
-            self.skipped += 1;
+            self.frames.read_body(length)?;
+            let (Frames { body, bound, .. }, last) = (&mut self.frames, &mut self.last_dumps);
+            let snapshot = match (tag, self.version) {
+                (tag::DUMP, _) => {
+                    dumps.push(v2::decode_dump(body, last, bound)?);
+                    continue;
+                }
+                (tag::SNAPSHOT, Version::V1) => v1::decode_snapshot(body, last, bound)?,
+                (tag::SNAPSHOT, Version::V2) => v2::decode_snapshot(body, dumps, bound)?,
+                _ => return Ok(v1::decode(tag, body, bound)?),
+            };
+            return Ok(Record::Snapshot(Arc::new(snapshot)));
         }
     }
 }
@@ -190,6 +212,7 @@ impl<R: Read> Iterator for Reader<R> {
 struct Frames<R: Read> {
     stream: BufReader<Bounded<R>>,
     body: Vec<u8>,
+    bound: MemoryBound,
 }
 
 impl<R: Read> Frames<R> {
@@ -199,7 +222,10 @@ impl<R: Read> Frames<R> {
         }
         let version = Version::from_number(u32::from_le_bytes(self.bytes()?))?;
         match self.tag_and_length()? {
-            (tag::HEADER, length) => Ok((version, version.decode_header(self.body(length)?)?)),
+            (tag::HEADER, length) => {
+                self.read_body(length)?;
+                Ok((version, v1::decode_header(&self.body, &mut self.bound)?))
+            }
             _ => Err(damaged("it has no header").into()),
         }
     }
@@ -216,16 +242,19 @@ impl<R: Read> Frames<R> {
         Ok((tag, length.into()))
     }
 
-    fn body(&mut self, length: u64) -> Result<&[u8], Stop> {
+    fn read_body(&mut self, length: u64) -> Result<(), Stop> {
         self.body.clear();
+        self.body.shrink_to(GROWTH_STEP as usize);
         // The buffer grows with what is really there: not with what the length claims, and not by doubling.
         while let step @ 1.. = (length - self.body.len() as u64).min(GROWTH_STEP) {
             self.body.reserve_exact(step as usize);
             if ((&mut self.stream).take(step).read_to_end(&mut self.body)? as u64) < step {
                 return Err(Stop::EndOfFile);
             }
+            self.bound.file_bytes = self.stream.get_ref().consumed();
+            self.bound.has_room(2 * self.body.len() as u64)?;
         }
-        Ok(&self.body)
+        Ok(())
     }
 
     /// In a file that was cut short, zstd reports the end. If the stream ends properly, the length was wrong.
@@ -265,13 +294,18 @@ struct Bounded<R: Read> {
     bytes: u64,
 }
 
+impl<R: Read> Bounded<R> {
+    fn consumed(&self) -> u64 {
+        let input = self.decoder.get_ref();
+        input.get_ref().bytes - input.buffer().len() as u64
+    }
+}
+
 impl<R: Read> Read for Bounded<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.decoder.read(buffer)?;
         self.bytes += count as u64;
-        let input = self.decoder.get_ref();
-        let consumed = input.get_ref().bytes - input.buffer().len() as u64;
-        if self.bytes > ALLOWANCE + consumed * MAX_RATIO {
+        if self.bytes > ALLOWANCE + self.consumed() * MAX_RATIO {
             return Err(io::ErrorKind::FileTooLarge.into());
         }
         Ok(count)
@@ -280,10 +314,8 @@ impl<R: Read> Read for Bounded<R> {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use super::*;
-    use crate::{Budget, End, Features, Filter, Snapshot, Time, Writer};
+    use crate::{Budget, Dump, DumpSource, End, Features, Filter, Firewall, Snapshot, Time, Writer};
 
     /// A file with a flush after each record, as a trace writes it.
     fn recording() -> (Vec<u8>, Vec<Record>) {
@@ -302,6 +334,7 @@ mod tests {
         };
         let braces = Snapshot { gaps: vec![r#"\"{}"#.repeat(300)], ..Snapshot::default() };
         let mut records = vec![Record::Snapshot(Arc::new(braces))];
+        records.extend([with_rules(0, 40), with_rules(7, 41)]);
         records.extend((1..20).map(|time| Record::Tick { time: Time(time) }));
         records.push(Record::End(End { time: Time(20), why: "a test".into() }));
         let mut writer = Writer::new(Vec::new(), &header).unwrap();
@@ -310,6 +343,34 @@ mod tests {
             writer.flush().unwrap();
         }
         (writer.finish().unwrap(), records)
+    }
+
+    /// A snapshot in which every hundredth rule has counted packets.
+    fn with_rules(packets: usize, rules: usize) -> Record {
+        let rule = |number| {
+            let packets = if number % 100 == 0 { packets } else { 1 };
+            format!("[{packets}:{}] -A INPUT -m mark --mark {:x} -j DROP\n", packets * 60, number * 7919)
+        };
+        let text = (0..rules).rev().map(rule).collect::<String>().into();
+        let mut snapshot = Snapshot::default();
+        snapshot.set_firewall(Firewall {
+            dumps: vec![Dump { source: DumpSource::IptablesNft, text }],
+            unread: Vec::new(),
+        });
+        Record::Snapshot(Arc::new(snapshot))
+    }
+
+    #[test]
+    fn later_snapshots_take_room_only_for_what_changed() {
+        let header = Reader::new(recording().0.as_slice()).unwrap().header;
+        let records = [(5, 50_000), (900, 50_001), (0, 49_000), (0, 49_000)].map(|(a, b)| with_rules(a, b));
+        let mut writer = Writer::new(Vec::new(), &header).unwrap();
+        let sizes = records.each_ref().map(|record| {
+            writer.write(record).and_then(|()| writer.flush()).unwrap();
+            writer.sink_mut().len()
+        });
+        assert!(sizes[3] - sizes[0] < sizes[0] / 10, "{sizes:?}");
+        assert_eq!(read(&writer.finish().unwrap()).unwrap(), records);
     }
 
     fn read(file: &[u8]) -> Result<Vec<Record>, ReadError> {
@@ -344,7 +405,7 @@ mod tests {
 
     #[test]
     fn records_of_unknown_kinds_are_skipped_and_counted() {
-        let file = with_inserted(&[8, 2, 0, 0, 0, b'{', b'}', 255, 0, 0, 0, 0]);
+        let file = with_inserted(&[99, 2, 0, 0, 0, b'{', b'}', 255, 0, 0, 0, 0]);
         let mut reader = Reader::new(file.as_slice()).unwrap();
         assert_eq!(reader.by_ref().collect::<Result<Vec<_>, _>>().unwrap(), recording().1);
         assert_eq!(reader.skipped(), Some(SkippedRecords(2)));
@@ -352,7 +413,7 @@ mod tests {
 
     #[test]
     fn damage_does_not_pass_for_a_record_of_an_unknown_kind() {
-        for bytes in [[0, 0, 0, 0, 0], [8, 0, 1, 0, 0], [8, 255, 255, 255, 255], [1, 0, 0, 0, 0]] {
+        for bytes in [[0, 0, 0, 0, 0], [99, 0, 1, 0, 0], [99, 255, 255, 255, 255], [1, 0, 0, 0, 0]] {
             assert!(matches!(read(&with_inserted(&bytes)), Err(ReadError::Damaged(_))), "{bytes:?}");
         }
     }

@@ -96,6 +96,11 @@ impl Snapshot {
         self.sections.insert(Section::Firewall);
     }
 
+    /// Whether it stands in for a snapshot whose rules were still being read.
+    pub fn awaits_rules(&self) -> bool {
+        self.firewall.as_ref().is_some_and(|firewall| firewall.is_unread_because(Firewall::NOT_READ_YET))
+    }
+
     /// Whether a routing rule tests the packet's mark.
     pub fn routes_by_mark(&self) -> bool {
         self.routing_rules.iter().any(|rule| rule.mark.is_some())

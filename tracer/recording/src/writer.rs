@@ -2,7 +2,10 @@
 
 use std::io::{self, BufWriter, Write};
 
-use crate::format::{MAGIC, MAX_EVENT, MAX_FRAME, VERSION, tag};
+use serde_json::to_writer;
+
+use crate::format::{MAGIC, MAX_FRAME, VERSION, tag};
+use crate::v2::{self, LastDumps};
 use crate::{Header, Record, v1};
 
 /// Cheap enough for a busy node; events repeat so much that higher levels gain little.
@@ -11,13 +14,18 @@ const LEVEL: i32 = 1;
 pub struct Writer<W: Write> {
     stream: BufWriter<zstd::Encoder<'static, W>>,
     frame: Vec<u8>,
+    last_dumps: LastDumps,
 }
 
 impl<W: Write> Writer<W> {
     pub fn new(sink: W, header: &Header) -> io::Result<Self> {
         let mut encoder = zstd::Encoder::new(sink, LEVEL)?;
         encoder.include_checksum(true)?;
-        let mut writer = Self { stream: BufWriter::with_capacity(64 << 10, encoder), frame: Vec::new() };
+        let mut writer = Self {
+            stream: BufWriter::with_capacity(64 << 10, encoder),
+            frame: Vec::new(),
+            last_dumps: LastDumps::default(),
+        };
         writer.stream.write_all(MAGIC)?;
         writer.stream.write_all(&VERSION.to_le_bytes())?;
         write_frame(&mut writer.stream, tag::HEADER, &v1::encode_header(header)?)?;
@@ -26,12 +34,24 @@ impl<W: Write> Writer<W> {
     }
 
     pub fn write(&mut self, record: &Record) -> io::Result<()> {
-        let written = v1::encode(record, &mut self.frame)
-            .and_then(|tag| write_frame(&mut self.stream, tag, &self.frame));
-        // A snapshot's megabytes are not kept for the rest of the trace.
-        self.frame.clear();
-        self.frame.shrink_to(MAX_EVENT as usize);
-        written
+        let body = &mut self.frame;
+        body.clear();
+        let tag = match record {
+            Record::Event(event) => {
+                postcard::to_io(&v1::Event::from(event.clone()), body).map_err(io::Error::other)?;
+                tag::EVENT
+            }
+            Record::DropSite(site) => to_writer(body, site).map(|()| tag::DROP_SITE)?,
+            Record::Snapshot(snapshot) => {
+                let (dumps, json) = v2::encode_snapshot(snapshot, &mut self.last_dumps)?;
+                dumps.iter().try_for_each(|dump| write_frame(&mut self.stream, tag::DUMP, dump))?;
+                return write_frame(&mut self.stream, tag::SNAPSHOT, &json);
+            }
+            Record::Loss(loss) => to_writer(body, loss).map(|()| tag::LOSS)?,
+            Record::Tick { time } => to_writer(body, time).map(|()| tag::TICK)?,
+            Record::End(end) => to_writer(body, end).map(|()| tag::END)?,
+        };
+        write_frame(&mut self.stream, tag, &self.frame)
     }
 
     /// After this, all that was written can be read even if the process is killed.

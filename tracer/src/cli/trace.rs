@@ -59,6 +59,10 @@ pub struct Args {
     #[arg(long, hide = true)]
     until_stdin_closes: bool,
 
+    /// How long the start waits for the node's rules. They are read beside the probes after that
+    #[arg(long, hide = true, env = "PODPATH_WAIT_FOR_RULES", value_parser = duration)]
+    wait_for_rules: Option<Duration>,
+
     /// Run this once the probes are attached, and end when it exits
     #[arg(last = true, value_name = "COMMAND")]
     command: Vec<OsString>,
@@ -69,6 +73,9 @@ pub struct Args {
     #[command(flatten)]
     selectors: Selectors,
 }
+
+/// A small node's rules are read within this, and a trace is ready within a second.
+const WAIT_FOR_RULES: Duration = Duration::from_millis(500);
 
 fn duration(text: &str) -> Result<Duration, String> {
     let duration = text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text));
@@ -95,6 +102,7 @@ pub fn run(mut args: Args) -> anyhow::Result<Exit> {
         object_files: args.objects,
         node_name: args.node_name,
         hooks: args.hooks,
+        wait_for_rules: args.wait_for_rules.unwrap_or(WAIT_FOR_RULES),
         until: Until {
             duration: args.duration,
             stdin_closes: args.until_stdin_closes,

@@ -27,7 +27,7 @@ impl Ruleset {
     }
 
     pub fn from_firewall(firewall: &Firewall) -> Self {
-        Self(current::Ruleset::from_firewall(firewall))
+        Self(current::Ruleset::from_firewall(&firewall.clone().into()))
     }
 
     pub fn table(&self, backend: Backend, family: Family, name: &str) -> Option<&Table> {

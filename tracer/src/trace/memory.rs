@@ -11,10 +11,8 @@ use super::own_status;
 use crate::render;
 use podpath_recording::{Firewall, Record, Snapshot};
 
-/// A parsed ruleset takes about eleven times its text, and the diagnosis keeps several.
-const BYTES_PER_RULE_BYTE: u64 = 48;
-const WHY_UNREAD: &str =
-    "podpath was near its memory limit; `podpath report` names the rule from a recording";
+/// The most that was measured for a parsed ruleset, its text and its next reading together is 14.
+const BYTES_PER_RULE_BYTE: u64 = 16;
 
 #[derive(Default)]
 pub struct RuleBudget {
@@ -25,8 +23,8 @@ impl RuleBudget {
     /// The record without its rules, if it is a snapshot whose rules there is no room for.
     pub fn without_rules(&mut self, record: &Record) -> Option<Record> {
         let Record::Snapshot(snapshot) = record else { return None };
-        let Firewall { dumps, unread } = snapshot.firewall.as_ref().filter(|it| !it.dumps.is_empty())?;
-        let needed = BYTES_PER_RULE_BYTE * dumps.iter().map(|dump| dump.text.len() as u64).sum::<u64>();
+        let firewall = snapshot.firewall.as_ref().filter(|it| !it.dumps.is_empty())?;
+        let needed = BYTES_PER_RULE_BYTE * firewall.bytes() as u64;
         if !self.has_given_up {
             let room = room().filter(|&room| room < needed)?;
             self.has_given_up = true;
@@ -36,8 +34,7 @@ impl RuleBudget {
                 ByteSize(room)
             ));
         }
-        let unread = dumps.iter().map(|dump| (dump.source, WHY_UNREAD.to_owned())).chain(unread.clone());
-        let firewall = Some(Firewall { dumps: Vec::new(), unread: unread.collect() });
+        let firewall = Some(Firewall::unread(Firewall::NO_MEMORY));
         Some(Record::Snapshot(Arc::new(Snapshot { firewall, ..Snapshot::clone(snapshot) })))
     }
 }

@@ -10,7 +10,7 @@ mod watchdog;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use tokio::time::{MissedTickBehavior, interval};
@@ -23,8 +23,9 @@ use self::stop::StopConditions;
 pub use self::stop::Until;
 use self::watchdog::Watchdog;
 use crate::render::{self, Format};
+use podpath_analysis::diagnose::WantedSnapshots;
 use podpath_capture::probes::{Kernel, Links, Probes, kernel_release};
-use podpath_capture::scheduler::{Baseline, SnapshotScheduler};
+use podpath_capture::scheduler::{Baseline, SnapshotScheduler, Urgency};
 use podpath_capture::snapshot::LocalNode;
 use podpath_capture::{Clock, heap};
 use podpath_recording::{Budget, End, Header, Record, Section, Snapshot, Time};
@@ -38,6 +39,8 @@ pub struct TraceOptions {
     pub object_files: Vec<PathBuf>,
     pub node_name: Option<String>,
     pub hooks: bool,
+    /// How long after the start the probes wait for the rules, so that counters have a value from before any packet.
+    pub wait_for_rules: Duration,
     pub until: Until,
     pub destination: Option<Destination>,
     pub failures_only: bool,
@@ -75,10 +78,13 @@ struct Trace {
     sink: Sink,
     links: Links,
     ready: Time,
+    /// The node's first snapshot with rules is still to come.
+    awaits_rules: bool,
 }
 
 impl Trace {
     fn start(trace_options: &TraceOptions, clock: Clock, watchdog: &mut Watchdog) -> Result<Self> {
+        let began = Instant::now();
         let node = LocalNode::open()?.with_cutoff(watchdog.cutoff.clone());
         let links = watchdog.links.clone();
         let netns = node.netns();
@@ -86,14 +92,15 @@ impl Trace {
         let (attached, baseline_result) = thread::scope(|scope| {
             let baseline_result = scope.spawn(|| {
                 let name = trace_options.node_name.clone().unwrap_or_else(|| node.name());
-                Baseline::take(node, clock, &filter).map(|baseline| (name, baseline))
+                Baseline::begin(node, clock, &filter).map(|baseline| (name, baseline))
             });
             let attached = Kernel::examine()
                 .and_then(|kernel| Probes::attach(kernel, &filter, netns, trace_options.hooks, &links));
             (attached, baseline_result.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         });
         let ((probes, scope), (node, baseline)) = (attached?, baseline_result?);
-        let (scheduler, snapshots) = SnapshotScheduler::start(baseline, scope)?;
+        let (scheduler, snapshots) =
+            SnapshotScheduler::start(baseline, scope, began + trace_options.wait_for_rules)?;
         let header = Header {
             id: random_id(clock),
             podpath: env!("CARGO_PKG_VERSION").into(),
@@ -108,13 +115,15 @@ impl Trace {
             limits: probes.limits.clone(),
         };
         watchdog.start_duration();
-        let gaps = snapshots.first().map(gaps).unwrap_or_default();
+        let awaits_rules = snapshots.first().is_some_and(Snapshot::awaits_rules);
+        let mut gaps: Vec<String> = snapshots.iter().take(1).flat_map(|own| own.gaps.clone()).collect();
+        gaps.extend(snapshots.first().filter(|_| !awaits_rules).into_iter().flat_map(unread_rules));
         let sink = Sink::open(trace_options, &header, snapshots)?;
         header.limits.iter().chain(&gaps).map(String::as_str).chain(warning).for_each(render::warn);
         let (what, until) = (describe(&header.filter), trace_options.until.describe());
         render::error(format_args!("tracing {what} on {}, {until}", header.node));
         heap::release_free_pages();
-        Ok(Self { clock, probes, scheduler, sink, links, ready: header.ready })
+        Ok(Self { clock, probes, scheduler, sink, links, ready: header.ready, awaits_rules })
     }
 
     /// Says what ended the trace.
@@ -148,12 +157,17 @@ impl Trace {
         if self.links.detached_at().is_none_or(|end| time <= end) {
             self.sink.push(Record::Tick { time });
         }
-        self.sink.flush().into_iter().for_each(|netns| self.scheduler.request(netns));
+        let WantedSnapshots { routine, urgent } = self.sink.flush();
+        urgent.into_iter().for_each(|netns| self.scheduler.request(netns, Urgency::Urgent));
+        routine.into_iter().for_each(|netns| self.scheduler.request(netns, Urgency::Routine));
     }
 
     fn read(&mut self, until: Time) {
         while let Some(snapshot) = self.scheduler.next_snapshot() {
             let is_large = snapshot.host_device.is_none() && snapshot.has(Section::Firewall);
+            if is_large && std::mem::take(&mut self.awaits_rules) {
+                unread_rules(&snapshot).for_each(render::warn);
+            }
             self.sink.push(Record::Snapshot(Arc::new(snapshot)));
             if is_large {
                 heap::release_free_pages();
@@ -174,14 +188,24 @@ impl Trace {
     fn finish(mut self, why: &str) -> Result<Conclusion> {
         let time = self.links.detach(self.clock).max(self.ready);
         self.read(Time(u64::MAX));
-        let Self { scheduler, mut sink, probes, .. } = self;
+        let Self { scheduler, mut sink, probes, mut awaits_rules, .. } = self;
         drop(probes);
         let mut lacks_rules = false;
         for snapshot in scheduler.finish() {
             lacks_rules |= snapshot.has(Section::Counters) && !snapshot.has(Section::Firewall);
+            if snapshot.host_device.is_none()
+                && snapshot.has(Section::Firewall)
+                && std::mem::take(&mut awaits_rules)
+            {
+                unread_rules(&snapshot).for_each(render::warn);
+            }
             sink.push(Record::Snapshot(Arc::new(snapshot)));
         }
-        if lacks_rules {
+        if awaits_rules {
+            render::warn(
+                "The trace ended before this node's rules were read, so no verdict names one. Trace for longer.",
+            );
+        } else if lacks_rules {
             render::warn(
                 "The rule tools were too slow for a last snapshot, so a verdict may not name its rule.",
             );
@@ -190,12 +214,10 @@ impl Trace {
     }
 }
 
-fn gaps(snapshot: &Snapshot) -> Vec<String> {
-    let unread = snapshot.firewall.iter().flat_map(|firewall| &firewall.unread);
-    let unread = unread.map(|(_, why)| {
+fn unread_rules(snapshot: &Snapshot) -> impl Iterator<Item = String> {
+    snapshot.firewall.iter().flat_map(|firewall| &firewall.unread).map(|(_, why)| {
         format!("Some rules can't be read, so podpath may not be able to name the rule behind a drop: {why}.")
-    });
-    snapshot.gaps.iter().cloned().chain(unread).collect()
+    })
 }
 
 /// A field of the process's status, which for a thread's fields is the main thread's.

@@ -12,8 +12,8 @@ use super::memory::RuleBudget;
 use super::output::{Destination, Output};
 use crate::render::{self, Format, Stream};
 use podpath_analysis::Command;
-use podpath_analysis::diagnose::{Live, Outcome, Settled};
-use podpath_recording::{End, Event, Header, NetnsId, Record, Snapshot, Time};
+use podpath_analysis::diagnose::{Live, Outcome, Settled, WantedSnapshots};
+use podpath_recording::{End, Event, Header, Record, Snapshot, Time};
 
 /// What a trace's exit code depends on.
 pub struct Conclusion {
@@ -106,7 +106,7 @@ impl Sink {
     }
 
     /// Gives the namespaces that need a snapshot because of a new fault.
-    pub fn flush(&mut self) -> Vec<NetnsId> {
+    pub fn flush(&mut self) -> WantedSnapshots {
         self.with_output(Output::flush);
         self.live.take_wanted_snapshots()
     }

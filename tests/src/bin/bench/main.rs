@@ -1,8 +1,11 @@
 //! podpath's benchmark, which `cargo xtask bench` builds and runs. It prints the table of docs/performance.md.
 
+mod big_node;
+mod big_rules;
 mod bulk;
 mod check;
 mod connections;
+mod denied;
 mod memory;
 mod policy;
 mod pwru;
@@ -30,9 +33,9 @@ struct Args {
     /// How often each candidate takes its turn in `round-trip` and `bulk`
     #[arg(long, value_name = "N", default_value_t = 60, value_parser = clap::value_parser!(u32).range(2..))]
     rounds: u32,
-    /// How long `memory` traces
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
-    minutes: u32,
+    /// How long to trace [default: 1 in `memory`, and 10 in `big-node`]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    minutes: Option<u32>,
     /// Keep the recordings that `report` reads, and the objects of `policy`, in this folder
     #[arg(long, value_name = "FOLDER")]
     keep: Option<PathBuf>,
@@ -50,6 +53,10 @@ enum Part {
     Scan,
     /// A long trace of a node with 250 pods
     Memory,
+    /// A long trace of a node with 10,000 Services, in each backend
+    BigNode,
+    /// `podpath report` on a client that six nodes deny, and that 100 do
+    Denied,
     /// `podpath report` on a million events, and on 100 nodes' files
     Report,
     /// `podpath explain` on 100,000 rules
@@ -76,7 +83,9 @@ fn run(mut args: Args) -> Result<bool> {
             Part::Bulk => bulk::measure(args.rounds, &mut table),
             Part::Connections => connections::measure(&mut table),
             Part::Scan => scan::measure(&mut table),
-            Part::Memory => memory::measure(args.minutes, &mut table),
+            Part::Memory => memory::measure(args.minutes.unwrap_or(1), &mut table),
+            Part::BigNode => big_node::measure(args.minutes.unwrap_or(10), args.keep.as_deref(), &mut table),
+            Part::Denied => denied::measure(args.keep.as_deref(), &mut table),
             Part::Report => report::measure(args.keep.as_deref(), &mut table),
             Part::Rules => rules::measure(&mut table),
             Part::Policy => policy::measure(args.keep.as_deref(), &mut table),

@@ -103,6 +103,12 @@ fn compare(tenth: &[PathBuf], whole: &[PathBuf], table: &mut Table) -> Result<()
     Ok(())
 }
 
+/// The seconds of each run, and the most MiB of any.
+pub fn timed(runs: usize, run: impl Fn() -> Result<(f64, f64)>) -> Result<(Sample, f64)> {
+    let (seconds, mib): (Vec<f64>, Vec<f64>) = (0..runs).map(|_| run()).collect::<Result<_>>()?;
+    Ok((Sample(seconds), mib.into_iter().fold(0.0, f64::max)))
+}
+
 /// The seconds and the MiB that the command takes to find a fault.
 pub fn run(command: &str, args: &[impl AsRef<std::ffi::OsStr>]) -> Result<(f64, f64)> {
     run_to_exit(1, command, args)

@@ -1,17 +1,17 @@
 //! `podpath explain` on 100,000 rules, in the shape that kube-proxy gives them and as one long nftables chain.
 
 use std::fmt::Write;
-use std::net::Ipv4Addr;
 
 use anyhow::Result;
 use podpath_lab::Scratch;
 
+use crate::big_rules::{address, iptables_services};
 use crate::report::run;
 use crate::table::{Sample, Table};
 
 const RULES: u32 = 100_000;
 const RUNS: usize = 9;
-/// No rule before the last takes it, so it meets every rule of the long chain.
+/// No rule takes it, so it meets every rule of the long chain.
 const PACKET: &str = "--from 192.0.2.1:40112 --to 10.43.255.254:443 --in eth0 --out eth1";
 
 pub fn measure(table: &mut Table) -> Result<()> {
@@ -54,45 +54,12 @@ fn compare(what: &str, dump: fn(u32) -> Result<String>, table: &mut Table) -> Re
     Ok(())
 }
 
-fn address(range: [u8; 4], number: u32) -> Ipv4Addr {
-    Ipv4Addr::from_bits(u32::from_be_bytes(range) + number)
-}
-
-/// Services of three backends, at ten rules each. The packet is for the last, and FORWARD's policy drops it.
+/// The packet meets every Service's first rule, and FORWARD's policy drops it.
 fn services(rules: u32) -> Result<String> {
-    let (mut chains, mut lines) = (String::new(), String::new());
-    let count = rules / 10;
-    for service in 1..=count {
-        let (chain, name) = (format!("KUBE-SVC-{service:016}"), format!("namespace-{service}/service:https"));
-        let to = address([10, 43, 0, 0], if service == count { 0xfffe } else { service });
-        writeln!(chains, ":{chain} - [0:0]")?;
-        writeln!(
-            lines,
-            "[0:0] -A KUBE-SERVICES -d {to}/32 -p tcp -m comment --comment \"{name} cluster IP\" -m tcp --dport 443 -j {chain}"
-        )?;
-        for (number, chance) in (service * 3..).zip([Some("0.33333333349"), Some("0.50000000000"), None]) {
-            let (backend, pod) = (format!("KUBE-SEP-{number:016}"), address([10, 64, 0, 0], number));
-            let chance = chance
-                .map(|chance| format!(" -m statistic --mode random --probability {chance}"))
-                .unwrap_or_default();
-            writeln!(chains, ":{backend} - [0:0]")?;
-            writeln!(
-                lines,
-                "[0:0] -A {chain} -m comment --comment \"{name} -> {pod}:8443\"{chance} -j {backend}"
-            )?;
-            writeln!(
-                lines,
-                "[0:0] -A {backend} -s {pod}/32 -m comment --comment \"{name}\" -j KUBE-MARK-MASQ"
-            )?;
-            writeln!(
-                lines,
-                "[0:0] -A {backend} -p tcp -m comment --comment \"{name}\" -m tcp -j DNAT --to-destination {pod}:8443"
-            )?;
-        }
-    }
     Ok(format!(
-        "*filter\n:FORWARD DROP [0:0]\nCOMMIT\n*nat\n:PREROUTING ACCEPT [0:0]\n:KUBE-MARK-MASQ - [0:0]\n{chains}\
-         [0:0] -A PREROUTING -j KUBE-SERVICES\n{lines}COMMIT\n"
+        "*filter\n:FORWARD DROP [0:0]\nCOMMIT\n*nat\n:PREROUTING ACCEPT [0:0]\n:KUBE-MARK-MASQ - [0:0]\n\
+         :KUBE-SERVICES - [0:0]\n{}[0:0] -A PREROUTING -j KUBE-SERVICES\nCOMMIT\n",
+        iptables_services(0..rules / 10)?
     ))
 }
 

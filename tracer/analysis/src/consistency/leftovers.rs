@@ -54,7 +54,7 @@ impl<'a> Member<'a> {
 }
 
 fn words<'t>(dumps: &[&'t Dump]) -> impl Iterator<Item = &'t str> {
-    dumps.iter().flat_map(|dump| dump.text.split([' ', '\t', '\n', '"', ',']))
+    dumps.iter().flat_map(|dump| dump.text.lines()).flat_map(|line| line.split([' ', '\t', '"', ',']))
 }
 
 /// The one with the highest count, if it is alone.

@@ -36,10 +36,14 @@ impl Profiles {
         if let Some((_, profile)) = kept.iter().find(|(known, _)| known.as_ptr() == Arc::as_ptr(state)) {
             return profile.clone();
         }
-        kept.retain(|(known, _)| known.strong_count() > 0);
         let profile = Rc::new(Profile::of(state));
         kept.push((Arc::downgrade(state), profile.clone()));
         profile
+    }
+
+    /// Gives up those of snapshots that are gone.
+    pub fn forget(&mut self) {
+        self.0.get_mut().retain(|(known, _)| known.strong_count() > 0);
     }
 }
 
@@ -105,11 +109,15 @@ fn tunnel_range(state: &Snapshot, own: &Address) -> Option<IpNet> {
 pub fn calico_pools(state: &Snapshot) -> Vec<IpNet> {
     let mut pools = Vec::new();
     for dump in state.firewall.iter().flat_map(|firewall| &firewall.dumps) {
+        let listing;
         let lists: Vec<&str> = match dump.source {
             DumpSource::Ipset => {
                 members_of_pool_sets(dump.text.lines().filter_map(|it| it.strip_prefix("add ")))
             }
-            DumpSource::Nftables => members_of_pool_sets(dump.text.split("\tset ")),
+            DumpSource::Nftables => {
+                listing = dump.text.printed();
+                members_of_pool_sets(listing.split("\tset "))
+            }
             _ => continue,
         };
         let words = lists.iter().flat_map(|list| list.split([' ', '\t', '\n', ',']));

@@ -7,7 +7,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use foldhash::HashMap;
 
 use podpath_netfilter::Backend;
-use podpath_recording::{DumpSource, Proto, Snapshot};
+use podpath_recording::{DumpSource, DumpText, Proto, Snapshot};
 
 /// In IPVS mode, kube-proxy puts every Service's address on this device.
 const IPVS_DEVICE: &str = "kube-ipvs0";
@@ -71,7 +71,7 @@ impl ServiceRules {
                 DumpSource::Ip6tablesLegacy => (Backend::IptablesLegacy, from_iptables(&dump.text, true)),
                 DumpSource::IptablesNft => (Backend::IptablesNft, from_iptables(&dump.text, false)),
                 DumpSource::Ip6tablesNft => (Backend::IptablesNft, from_iptables(&dump.text, true)),
-                DumpSource::Nftables => (Backend::Nftables, from_nftables(&dump.text)),
+                DumpSource::Nftables => (Backend::Nftables, from_nftables(&dump.text.printed())),
                 DumpSource::Ipset => continue,
             };
             rules.0.entry(Mode::Rules(backend)).or_default().extend(ports);
@@ -139,7 +139,7 @@ fn transport(name: &str) -> Option<Proto> {
     [Proto::TCP, Proto::UDP, Proto::SCTP].into_iter().find(|proto| proto.to_string() == name)
 }
 
-fn from_iptables(dump: &str, ipv6: bool) -> Ports {
+fn from_iptables(dump: &DumpText, ipv6: bool) -> Ports {
     let (mut nat, mut filter, mut table) = (Chains::default(), Chains::default(), "");
     for line in dump.lines() {
         table = line.strip_prefix('*').unwrap_or(table);
@@ -271,7 +271,7 @@ mod tests {
     #[test]
     fn iptables_rules_give_services_with_and_without_endpoints() {
         assert_eq!(
-            summary(from_iptables(IPTABLES, false)),
+            summary(from_iptables(&IPTABLES.into(), false)),
             [
                 "kube-system/kube-dns:dns 0.0.0.0:30053/udp [10.42.1.5:5353]",
                 "shop/cart 10.43.0.9:80/tcp []",
@@ -282,7 +282,10 @@ mod tests {
 
     #[test]
     fn rules_that_no_packet_reaches_do_not_count() {
-        assert_eq!(from_iptables(&IPTABLES.replace("-A PREROUTING", "-A UNUSED"), false), Ports::new());
+        assert_eq!(
+            from_iptables(&IPTABLES.replace("-A PREROUTING", "-A UNUSED").into(), false),
+            Ports::new()
+        );
     }
 
     #[test]

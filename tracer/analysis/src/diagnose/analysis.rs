@@ -5,8 +5,9 @@ use std::cmp::Reverse;
 
 use smallvec::SmallVec;
 
-use super::context::{Context, Rulesets};
+use super::context::Context;
 use super::paths::PathTable;
+use super::rulesets::Rulesets;
 use super::transit::Transits;
 use super::{Report, describe, words};
 use crate::doctor::Facts;
@@ -60,18 +61,24 @@ pub fn analyse(mut recordings: Vec<Recorded>, objects: &Objects) -> (Report, Vec
         paths: &no_paths,
         needs_paths: &needs_paths,
     };
-    // Most verdicts do not depend on the other flows. Those that do are given again once all are counted.
+    // Most verdicts do not depend on the other flows. Those that do are given once all are counted. So are those on
+    // drops, node by node, so that each node's rules are parsed once.
     let (mut flows, mut again) = (Vec::new(), Vec::new());
     for legs in connections().map(|legs| one_view_each(&nodes, legs)) {
         let Some(flow) = Flow::new(&nodes, &legs) else { continue };
         let transits = Transits::of(&context, &flow);
         paths.add(&flow, &transits);
+        if let Some(&(node, _)) = legs.iter().find(|(_, leg)| leg.troubled) {
+            again.push((Some(node), legs));
+            continue;
+        }
         let report = describe::flow(context, &flow, &transits);
-        if needs_paths.take() { again.push(legs) } else { flows.extend(report) }
+        if needs_paths.take() { again.push((None, legs)) } else { flows.extend(report) }
     }
+    again.sort_by_key(|&(node, _)| node);
     paths.settle();
     let context = Context { paths: &paths, ..context };
-    flows.extend(again.iter().filter_map(|legs| {
+    flows.extend(again.iter().filter_map(|(_, legs)| {
         let flow = Flow::new(&nodes, legs)?;
         describe::flow(context, &flow, &Transits::of(&context, &flow))
     }));

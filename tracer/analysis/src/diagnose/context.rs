@@ -1,22 +1,15 @@
 //! All that a verdict may draw on besides its own flow: the recorded nodes, their clocks and rules, and the
 //! cluster's objects.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::net::IpAddr;
-use std::rc::Rc;
-use std::sync::Arc;
 
 use super::paths::PathTable;
-use super::steering::SteeringCache;
+use super::rulesets::Rulesets;
 use super::trial::Trials;
-use crate::consistency::Profiles;
 use crate::kubernetes::Objects;
 use crate::path::{Clocks, NodeId, Place, RecordedNode};
-use podpath_netfilter::Ruleset;
 use podpath_recording::{Snapshot, Time};
-
-/// Parsed rulesets that are kept at once. Flows are judged roughly in order of time, so few are needed.
-const KEPT_RULESETS: usize = 8;
 
 #[derive(Clone, Copy)]
 pub struct Context<'a> {
@@ -109,27 +102,5 @@ impl<'a> Context<'a> {
             Some(name) => format!("{name} ({address})"),
             None => address.to_string(),
         }
-    }
-}
-
-/// Parses each snapshot's rules only when a verdict needs them, and once.
-#[derive(Default)]
-pub struct Rulesets {
-    kept: RefCell<Vec<(Arc<Snapshot>, Rc<Ruleset>)>>,
-    pub(super) steering: SteeringCache,
-    pub profiles: Profiles,
-}
-
-impl Rulesets {
-    pub fn of(&self, snapshot: &Arc<Snapshot>) -> Option<Rc<Ruleset>> {
-        let mut kept = self.kept.borrow_mut();
-        let entry = match kept.iter().position(|(known, _)| Arc::ptr_eq(known, snapshot)) {
-            Some(position) => kept.remove(position),
-            None => (snapshot.clone(), Rc::new(Ruleset::from_firewall(snapshot.firewall.as_ref()?))),
-        };
-        let ruleset = entry.1.clone();
-        kept.insert(0, entry);
-        kept.truncate(KEPT_RULESETS);
-        Some(ruleset)
     }
 }

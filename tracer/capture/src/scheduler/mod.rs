@@ -10,19 +10,20 @@ use std::io::{self, PipeWriter};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result};
 
+use self::on_demand::SnapshotReader;
+pub use self::on_demand::Urgency;
 use super::Clock;
 use super::probes::Scope;
 use super::snapshot::{Depth, LocalNode, Pod, Watcher};
 use podpath_recording::{Filter, NetnsId, Section, Snapshot};
 
-/// This many pods are read in full before the trace is ready. Any other pod is read when its first packet is seen.
+/// This many pods are read in full at the start. Any other pod is read when its first packet is seen.
 const EARLY_PODS: usize = 16;
-/// No pod is begun later than this, so that a rule tool that hangs delays the start only once.
-const EARLY_TIME: Duration = Duration::from_secs(15);
+const NO_THREAD: &str = "cannot start a thread; check `ulimit -u`";
 
 /// What the threads share.
 struct Shared {
@@ -50,28 +51,43 @@ impl Shared {
     }
 }
 
-/// The state before the trace, so that counters have something to be compared with.
+/// The state before the trace, so that counters have something to be compared with. The rules are read on threads,
+/// which the trace need not wait for.
 pub struct Baseline {
-    shared: Shared,
+    shared: Arc<Shared>,
     watcher: Watcher,
-    /// The node's comes first.
-    pub snapshots: Vec<Snapshot>,
+    /// The node's. It stands in until its rules are read.
+    without_rules: Snapshot,
+    /// The node has a thread of its own, because its rules may take seconds and a pod may not last that long.
+    readers: [SnapshotReader; 2],
+    early_pods: Vec<NetnsId>,
+    out: Sender<Snapshot>,
+    taken: Receiver<Snapshot>,
 }
 
 impl Baseline {
-    pub fn take(node: LocalNode, clock: Clock, filter: &Filter) -> Result<Self> {
+    pub fn begin(node: LocalNode, clock: Clock, filter: &Filter) -> Result<Self> {
         let watcher = node.watch().context("cannot watch this node's devices over netlink")?;
-        let began = Instant::now();
-        let own = node.snapshot(Depth::Full, clock.now());
-        let mut pods = node.pods();
-        pods.sort_by_cached_key(|pod| std::cmp::Reverse(relevance(pod, &own, filter)));
-        let early = pods
-            .iter()
-            .take(EARLY_PODS)
-            .take_while(|_| began.elapsed() < EARLY_TIME)
-            .filter_map(|pod| node.pod_snapshot(pod, Depth::Full, clock.now()));
-        let snapshots = [own].into_iter().chain(early).collect();
-        Ok(Self { shared: Shared { node, clock, pods: Mutex::new(pods) }, watcher, snapshots })
+        let (shared, time) = (Arc::new(Shared { node, clock, pods: Mutex::default() }), clock.now());
+        let (out, taken) = mpsc::channel();
+        let of_node = SnapshotReader::start(&shared, vec![shared.node.netns()], &out)?;
+        let mut without_rules = shared.node.snapshot(Depth::WithoutRules, time);
+        without_rules.finished = clock.now();
+        let mut pods = shared.node.pods();
+        pods.sort_by_cached_key(|pod| std::cmp::Reverse(relevance(pod, &without_rules, filter)));
+        let early_pods: Vec<NetnsId> = pods.iter().take(EARLY_PODS).map(|pod| pod.netns).collect();
+        shared.set_pods(pods);
+        let readers = [of_node, SnapshotReader::start(&shared, early_pods.clone(), &out)?];
+        Ok(Self { shared, watcher, without_rules, readers, early_pods, out, taken })
+    }
+
+    /// What has been read by that time, or as soon as all has. The node's comes first.
+    fn snapshots(&mut self, until: Instant) -> Vec<Snapshot> {
+        self.readers.iter().for_each(|reader| reader.wait_for_first(until));
+        let (own, pods): (Vec<_>, Vec<_>) = self.taken.try_iter().partition(|it| it.host_device.is_none());
+        let stand_in =
+            own.iter().all(|it| it.firewall.is_none()).then(|| std::mem::take(&mut self.without_rules));
+        stand_in.into_iter().chain(own).chain(pods).collect()
     }
 }
 
@@ -86,58 +102,45 @@ fn relevance(pod: &Pod, node: &Snapshot, filter: &Filter) -> Option<u8> {
 
 pub struct SnapshotScheduler {
     shared: Arc<Shared>,
-    wanted: Sender<NetnsId>,
+    /// The node's, and the pods'.
+    readers: [SnapshotReader; 2],
     taken: Receiver<Snapshot>,
     /// Closing it ends the thread that follows links and routes.
     running: PipeWriter,
-    threads: [JoinHandle<()>; 2],
+    topology: JoinHandle<()>,
     /// The namespaces that were read in full, or soon will be.
     read_in_full: BTreeSet<NetnsId>,
 }
 
 impl SnapshotScheduler {
-    /// The probes record the pods once this returns. Gives back the baseline's snapshots.
-    pub fn start(baseline: Baseline, mut scope: Scope) -> Result<(Self, Vec<Snapshot>)> {
-        let Baseline { shared, watcher, snapshots } = baseline;
+    /// The probes record the pods once this returns. Gives back the baseline's snapshots, for whose rules it waits
+    /// until that time.
+    pub fn start(mut baseline: Baseline, mut scope: Scope, until: Instant) -> Result<(Self, Vec<Snapshot>)> {
+        let snapshots = baseline.snapshots(until);
+        let Baseline { shared, watcher, readers, early_pods, out, taken, .. } = baseline;
         scope.set(shared.pods().iter().map(|pod| pod.netns).collect());
-        let shared = Arc::new(shared);
-        let read_in_full: BTreeSet<NetnsId> = snapshots.iter().map(|snapshot| snapshot.netns).collect();
-        let (wanted, requests) = mpsc::channel();
-        let (out, taken) = mpsc::channel();
+        let is_read = |pod: &Pod| snapshots.iter().any(|snapshot| snapshot.netns == pod.netns);
+        let known = shared.pods().into_iter().filter(is_read).collect();
         let (stopped, running) = io::pipe().context("cannot make a pipe")?;
-        let known = shared.pods().into_iter().filter(|pod| read_in_full.contains(&pod.netns)).collect();
-        let topology = topology::TopologyMonitor {
-            shared: Arc::clone(&shared),
-            watcher,
-            scope,
-            known,
-            stopped,
-            out: out.clone(),
-        };
-        let for_on_demand = Arc::clone(&shared);
-        let threads = [
-            thread::Builder::new().name("topology".into()).spawn(|| topology.follow()),
-            thread::Builder::new()
-                .name("snapshots".into())
-                .spawn(move || on_demand::serve(&for_on_demand, &requests, &out)),
-        ];
-        let [Ok(topology), Ok(on_demand)] = threads else {
-            anyhow::bail!("cannot start a thread; check `ulimit -u`")
-        };
-        Ok((Self { shared, wanted, taken, running, threads: [topology, on_demand], read_in_full }, snapshots))
+        let monitor =
+            topology::TopologyMonitor { shared: Arc::clone(&shared), watcher, scope, known, stopped, out };
+        let topology =
+            thread::Builder::new().name("topology".into()).spawn(|| monitor.follow()).context(NO_THREAD)?;
+        let read_in_full = early_pods.into_iter().chain([shared.node.netns()]).collect();
+        Ok((Self { shared, readers, taken, running, topology, read_in_full }, snapshots))
     }
 
     /// A packet was seen in this namespace.
     pub fn saw_packet(&mut self, netns: NetnsId) {
         if !self.read_in_full.contains(&netns) {
-            self.request(netns);
+            self.request(netns, Urgency::Routine);
         }
     }
 
     /// Asks for a full snapshot. One that comes too soon after others is delayed, never skipped.
-    pub fn request(&mut self, netns: NetnsId) {
+    pub fn request(&mut self, netns: NetnsId, urgency: Urgency) {
         self.read_in_full.insert(netns);
-        let _ = self.wanted.send(netns);
+        self.readers[usize::from(netns != self.shared.node.netns())].request(netns, urgency);
     }
 
     pub fn next_snapshot(&mut self) -> Option<Snapshot> {
@@ -156,9 +159,9 @@ impl SnapshotScheduler {
 
     /// The snapshots that are still on their way, and then the last ones.
     pub fn finish(self) -> impl Iterator<Item = Snapshot> {
-        let Self { shared, wanted, taken, running, threads, mut read_in_full } = self;
-        drop((wanted, running));
-        for thread in threads {
+        let Self { shared, readers, taken, running, topology, mut read_in_full } = self;
+        drop(running);
+        for thread in readers.map(SnapshotReader::stop).into_iter().chain([topology]) {
             // A thread that panicked has said so, and the recording is still worth ending.
             let _ = thread.join();
         }

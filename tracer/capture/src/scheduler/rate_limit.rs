@@ -2,24 +2,34 @@
 
 use std::time::{Duration, Instant};
 
-const BURST: u32 = 4;
-/// In the long run, reading takes at most the time divided by this.
-const TIME_DIVISOR: u32 = 10;
+/// How much of the time reading may take in the long run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Share {
+    /// A tenth, after four reads at once.
+    Usual,
+    /// A fortieth, and two more reads at once only if they are urgent.
+    Small,
+}
 
 pub struct RateLimit {
     interval: Duration,
     /// When the cost of all earlier reads has expired.
     paid_at: Instant,
     next: Instant,
+    next_urgent: Instant,
 }
 
 impl RateLimit {
     pub fn new(interval: Duration, now: Instant) -> Self {
-        Self { interval, paid_at: now, next: now }
+        Self { interval, paid_at: now, next: now, next_urgent: now }
     }
 
     pub fn next(&self) -> Instant {
         self.next
+    }
+
+    pub fn next_urgent(&self) -> Instant {
+        self.next_urgent
     }
 
     /// Whether a full burst is available again.
@@ -27,11 +37,16 @@ impl RateLimit {
         self.paid_at <= now
     }
 
-    pub fn count(&mut self, began: Instant, ended: Instant) {
-        let cost_of_read = self.interval.max((ended - began) * TIME_DIVISOR);
+    pub fn count(&mut self, began: Instant, ended: Instant, share: Share) {
+        let (divisor, spare_reads) = match share {
+            Share::Usual => (10, [3, 3]),
+            Share::Small => (40, [0, 2]),
+        };
+        let cost_of_read = self.interval.max((ended - began) * divisor);
         self.paid_at = self.paid_at.max(began) + cost_of_read;
-        let earliest = self.paid_at.checked_sub(cost_of_read * (BURST - 1)).unwrap_or(began);
-        self.next = earliest.max(ended + self.interval / 20);
+        [self.next, self.next_urgent] = spare_reads.map(|spare| {
+            self.paid_at.checked_sub(cost_of_read * spare).unwrap_or(began).max(ended + self.interval / 20)
+        });
     }
 }
 
@@ -39,12 +54,12 @@ impl RateLimit {
 mod tests {
     use super::*;
 
-    fn readings_in_a_minute(cost: Duration) -> usize {
+    fn readings_in_a_minute(cost: Duration, share: Share, next: fn(&RateLimit) -> Instant) -> usize {
         let start = Instant::now();
         let mut rate_limit = RateLimit::new(Duration::from_secs(5), start);
         let read = || {
-            let began = rate_limit.next();
-            rate_limit.count(began, began + cost);
+            let began = next(&rate_limit);
+            rate_limit.count(began, began + cost, share);
             began
         };
         std::iter::repeat_with(read).take_while(|&began| began < start + Duration::from_secs(60)).count()
@@ -52,7 +67,13 @@ mod tests {
 
     #[test]
     fn after_a_burst_fast_reads_keep_to_the_interval_and_slow_ones_to_a_tenth_of_the_time() {
-        assert_eq!(readings_in_a_minute(Duration::from_millis(10)), 4 + 11);
-        assert_eq!(readings_in_a_minute(Duration::from_secs(2)), 4 + 2);
+        assert_eq!(readings_in_a_minute(Duration::from_millis(10), Share::Usual, RateLimit::next), 4 + 11);
+        assert_eq!(readings_in_a_minute(Duration::from_secs(2), Share::Usual, RateLimit::next), 4 + 2);
+    }
+
+    #[test]
+    fn only_urgent_reads_of_large_rules_come_in_a_burst() {
+        assert_eq!(readings_in_a_minute(Duration::from_secs(1), Share::Small, RateLimit::next), 2);
+        assert_eq!(readings_in_a_minute(Duration::from_secs(1), Share::Small, RateLimit::next_urgent), 2 + 2);
     }
 }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::Shared;
-use super::rate_limit::RateLimit;
+use super::rate_limit::{RateLimit, Share};
 use crate::probes::Scope;
 use crate::snapshot::{Depth, Pod, Watcher};
 use podpath_recording::{Snapshot, Time};
@@ -58,7 +58,7 @@ impl TopologyMonitor {
             let rechecks = is_due(&mut recheck_at);
             if is_due(&mut search_at) || rechecks {
                 self.find_pods();
-                searches.count(now, Instant::now());
+                searches.count(now, Instant::now(), Share::Usual);
                 if rechecks {
                     new_pods.drain(..).for_each(|pod| self.record(&pod));
                 }
@@ -72,7 +72,7 @@ impl TopologyMonitor {
                     let _ = self.out.send(Snapshot { time, ..snapshot.clone() });
                     last = snapshot;
                 }
-                snapshots.count(began, Instant::now());
+                snapshots.count(began, Instant::now(), Share::Usual);
             }
         }
     }

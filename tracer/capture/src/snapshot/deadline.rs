@@ -6,6 +6,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use super::nftables;
+
+pub const KEPT_CHANGING: &str = "the rules kept changing while it read them";
+
 /// For one reading of a namespace's rules, however many tools, copies and tables it tries.
 const TIME_LIMIT: Duration = Duration::from_secs(20);
 const TIME_TO_SAY_SO: Duration = Duration::from_secs(3);
@@ -49,5 +53,29 @@ impl Deadline {
             log::warn!("waiting for {tool} to print the rules, for at most {limit} s");
         }
         Ok(())
+    }
+}
+
+/// A tool that reads nf_tables starts again at each commit. Where commits come faster than it reads, it never ends.
+pub struct Commits {
+    began: Instant,
+    generation: u32,
+}
+
+impl Commits {
+    /// So many commits in so much time are a reason to give up, which leaves time to read the small tables.
+    const TOO_MANY: [(u32, Duration); 2] = [(8, Duration::from_secs(2)), (3, Duration::from_secs(8))];
+
+    pub fn from_now() -> Option<Self> {
+        Some(Self { began: Instant::now(), generation: nftables::generation()? })
+    }
+
+    pub fn keep_waiting(&self) -> io::Result<()> {
+        let limits = Self::TOO_MANY.iter().filter(|(_, time)| self.began.elapsed() >= *time);
+        let Some(limit) = limits.map(|&(commits, _)| commits).min() else { return Ok(()) };
+        match nftables::generation() {
+            Some(now) if now.wrapping_sub(self.generation) >= limit => Err(io::Error::other(KEPT_CHANGING)),
+            _ => Ok(()),
+        }
     }
 }

@@ -5,10 +5,12 @@ use std::sync::LazyLock;
 use std::{fs, io, thread};
 
 use super::capabilities::{self, NET_RAW, SYS_CHROOT, SYS_PTRACE};
+use super::deadline::KEPT_CHANGING;
 use super::ipset;
+use super::listing;
 use super::nftables::{self, Family, Table};
 use super::tools::{Search, Tool, Toolbox};
-use podpath_recording::{Dump, DumpSource, Firewall};
+use podpath_recording::{Dump, DumpSource, DumpText, Firewall};
 
 /// Text, or why there is none.
 type DumpResult = Result<String, String>;
@@ -16,7 +18,8 @@ type DumpResult = Result<String, String>;
 /// The tools are searched for only if one is needed.
 type Tools<'a> = &'a (dyn Fn(&str) -> Vec<Tool> + Sync);
 
-pub fn read(toolbox: &Toolbox) -> Firewall {
+/// Shares the memory of what is as in `earlier`.
+pub fn read(toolbox: &Toolbox, earlier: &Firewall) -> Firewall {
     let search: LazyLock<Search, _> = LazyLock::new(|| toolbox.search());
     let tools: Tools = &|name| search.find(name);
     let readings = in_parallel(&[
@@ -29,7 +32,9 @@ pub fn read(toolbox: &Toolbox) -> Firewall {
     for (source, reading) in readings {
         match reading {
             Ok(text) if text.is_empty() => {}
-            Ok(text) => firewall.dumps.push(Dump { source, text }),
+            Ok(text) => {
+                firewall.dumps.push(Dump { source, text: DumpText::sharing(&text, earlier.text_of(source)) })
+            }
             Err(why) => firewall.unread.push((source, why)),
         }
     }
@@ -57,6 +62,8 @@ fn first_success(tools: Tools, name: &str, read: impl Fn(&Tool) -> DumpResult) -
     for tool in tools(name) {
         match read(&tool) {
             Ok(text) => return Ok(text),
+            // Another copy would fare no better.
+            Err(why) if why.ends_with(KEPT_CHANGING) => return Err(why),
             Err(why) => failure.get_or_insert(why),
         };
     }
@@ -107,7 +114,16 @@ fn nf_tables(tools: Tools) -> Vec<(DumpSource, DumpResult)> {
     let mut readings = in_parallel(&[
         &|| iptables_nft(tools, &tables, Family::IP, DumpSource::IptablesNft, "iptables-nft-save"),
         &|| iptables_nft(tools, &tables, Family::IP6, DumpSource::Ip6tablesNft, "ip6tables-nft-save"),
-        &|| vec![(DumpSource::Nftables, native(tools, &tables.native, tables.of_iptables.is_empty()))],
+        &|| match native(tools, &tables.native, tables.of_iptables.is_empty()) {
+            Err(why) if why.ends_with(KEPT_CHANGING) && tables.native.len() > 1 => {
+                let plain = tables.native.iter().map(|table| match table.has_plain_name() {
+                    true => native(tools, std::slice::from_ref(table), false),
+                    false => Err(why.clone()),
+                });
+                plain.map(|reading| (DumpSource::Nftables, reading)).collect()
+            }
+            reading => vec![(DumpSource::Nftables, reading)],
+        },
     ]);
     // One dump a source, however many runs it took.
     readings.sort_by_key(|(source, reading)| (*source, reading.is_err()));
@@ -132,11 +148,15 @@ fn iptables_nft(
     let names: Vec<&str> = tables.iter().map(|table| table.name.as_str()).collect();
     // One run would also take in a native table that has one of iptables' names.
     let mixed = all.native.iter().any(|table| table.family == family && table.has_iptables_name());
-    if !tables.is_empty()
-        && !mixed
-        && let Ok(text) = first_success(tools, name, |tool| save(tool, &[], &names))
-    {
-        return vec![(source, Ok(text))];
+    if !tables.is_empty() && !mixed {
+        match first_success(tools, name, |tool| save(tool, &[], &names)) {
+            Ok(text) => return vec![(source, Ok(text))],
+            Err(why) if why.ends_with(KEPT_CHANGING) => {
+                let lister = name.trim_end_matches("-save");
+                return names.iter().map(|table| (source, list_table(tools, lister, table))).collect();
+            }
+            Err(_) => {}
+        }
     }
     let read = |table: &Table| match first_success(tools, name, |tool| save_one(tool, &table.name)) {
         Ok(text) => (source, Ok(text)),
@@ -147,6 +167,14 @@ fn iptables_nft(
         },
     };
     tables.into_iter().map(read).collect()
+}
+
+fn list_table(tools: Tools, name: &str, table: &str) -> DumpResult {
+    let list = |tool: &Tool| {
+        let listed = tool.read(&["-t", table, "-S", "-v"])?;
+        listing::as_saved(table, &listed).ok_or_else(|| format!("{tool} printed a line that is no rule"))
+    };
+    first_success(tools, name, list).map_err(|why| Firewall::of_table(table, &why))
 }
 
 /// nft hides iptables' matches behind `xt` or a comment sign, or warns that it translated them.
@@ -166,7 +194,11 @@ fn native(tools: Tools, tables: &[Table], alone: bool) -> DumpResult {
             return everything(nft);
         }
         let list = |table: &Table| nft.read(&["list", "table", table.family.name(), &table.name]);
-        tables.iter().map(list).collect::<DumpResult>().or_else(|_| everything(nft))
+        tables
+            .iter()
+            .map(list)
+            .collect::<DumpResult>()
+            .or_else(|why| if why.ends_with(KEPT_CHANGING) { Err(why) } else { everything(nft) })
     })
 }
 

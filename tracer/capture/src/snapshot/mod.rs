@@ -14,6 +14,7 @@ mod ipvs;
 mod kubelet;
 mod links;
 mod listeners;
+mod listing;
 mod modules;
 mod namespaces;
 mod netlink;
@@ -34,6 +35,7 @@ mod watcher;
 mod wireguard;
 
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Instant;
@@ -53,13 +55,15 @@ use self::sections::{read_details, read_topology};
 pub use self::tools::Tool;
 use self::tools::Toolbox;
 pub use self::watcher::Watcher;
-use podpath_recording::{DumpSource, Firewall, Names, NetnsId, Section, Snapshot, Time};
+use podpath_recording::{Firewall, Names, NetnsId, Section, Snapshot, Time};
 
 /// How much a snapshot holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Depth {
     /// Links, addresses, routes and routing rules.
     Light,
+    /// Everything but the rulesets, so it runs no tool.
+    WithoutRules,
     /// Everything, the rulesets included.
     Full,
 }
@@ -69,6 +73,9 @@ pub struct LocalNode {
     netns: NetnsId,
     pods: Mutex<PodFinder>,
     tools: Toolbox,
+    /// The node's own, as they were last read.
+    rules: Mutex<Firewall>,
+    has_read_rules: AtomicBool,
 }
 
 impl LocalNode {
@@ -76,7 +83,13 @@ impl LocalNode {
         let netns = namespaces::current()
             .context("cannot tell which network namespace this is; mount /proc and try again")?;
         Netlink::route().context("cannot open a netlink socket to read this node's devices and routes")?;
-        Ok(Self { netns, pods: Mutex::default(), tools: Toolbox::new(netns) })
+        Ok(Self {
+            netns,
+            pods: Mutex::default(),
+            tools: Toolbox::new(netns),
+            rules: Mutex::default(),
+            has_read_rules: false.into(),
+        })
     }
 
     pub fn with_cutoff(mut self, cutoff: Cutoff) -> Self {
@@ -130,8 +143,7 @@ impl LocalNode {
             let mut snapshot =
                 Snapshot { gaps: vec![format!("Nothing is known about a pod: {why}.")], ..blank };
             if depth == Depth::Full {
-                snapshot
-                    .set_firewall(Firewall { dumps: Vec::new(), unread: vec![(DumpSource::Nftables, why)] });
+                snapshot.set_firewall(Firewall::unread(why));
             }
             snapshot
         }))
@@ -193,6 +205,16 @@ impl LocalNode {
         self.pods.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    fn read_rules(&self, netns: NetnsId) -> Firewall {
+        if netns != self.netns {
+            return firewall::read(&self.tools, &Firewall::default());
+        }
+        let mut last = self.rules.lock().unwrap_or_else(PoisonError::into_inner);
+        *last = firewall::read(&self.tools, &last);
+        self.has_read_rules.fetch_or(!last.dumps.is_empty(), Ordering::Relaxed);
+        last.clone()
+    }
+
     fn read(
         &self,
         depth: Depth,
@@ -200,25 +222,32 @@ impl LocalNode {
         mark_pods: impl FnOnce(&mut Snapshot, &Peers),
     ) -> Snapshot {
         let began = Instant::now();
+        let netns = snapshot.netns;
+        let had_rules = netns != self.netns || self.has_read_rules.load(Ordering::Relaxed);
         thread::scope(|scope| {
-            let firewall = (depth == Depth::Full).then(|| scope.spawn(|| firewall::read(&self.tools)));
+            let firewall = (depth == Depth::Full).then(|| scope.spawn(|| self.read_rules(netns)));
             let peers = read_topology(&mut snapshot);
             mark_pods(&mut snapshot, &peers);
-            if let Some(firewall) = firewall {
+            if depth != Depth::Light {
                 read_details(&mut snapshot);
                 if let Some(programs) = (snapshot.netns == self.netns).then(programs::read).flatten() {
                     snapshot.programs = programs;
                     snapshot.sections.insert(Section::Programs);
                 }
-                match firewall.join() {
+                match firewall.map(|firewall| firewall.join()) {
+                    None => snapshot.set_firewall(Firewall::unread(Firewall::NOT_READ_YET)),
                     // Half of the rules would hide an earlier snapshot that has them all.
-                    Ok(firewall) if self.tools.cutoff.has_passed() && !firewall.unread.is_empty() => {
+                    Some(Ok(firewall))
+                        if self.tools.cutoff.has_passed()
+                            && !firewall.unread.is_empty()
+                            && (had_rules || firewall.dumps.is_empty()) =>
+                    {
                         snapshot
                             .gaps
                             .push("The trace ended before the rule tools had printed the rules.".into());
                     }
-                    Ok(firewall) => snapshot.set_firewall(firewall),
-                    Err(_) => {}
+                    Some(Ok(firewall)) => snapshot.set_firewall(firewall),
+                    Some(Err(_)) => {}
                 }
                 snapshot.finished = snapshot.time.plus(began.elapsed());
             }

@@ -17,6 +17,7 @@ const CHAIN_HOOK: u16 = 4;
 const RULE_EXPRESSIONS: u16 = 4;
 const EXPRESSION_NAME: u16 = 1;
 const SET_NAME: u16 = 2;
+const GENERATION: u16 = 1;
 
 const IPTABLES_TABLES: [&str; 5] = ["filter", "nat", "mangle", "raw", "security"];
 const IPTABLES_CHAINS: [&str; 5] = ["PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"];
@@ -111,6 +112,13 @@ fn counts_packets(table: &Table) -> bool {
 pub fn sets() -> io::Result<Vec<(Table, String)>> {
     let set = |body: &Vec<u8>| Some((Table::of(body)?, netlink::text(attribute(body, HEADER, SET_NAME)?)));
     Ok(dump(libc::NFT_MSG_GETSET)?.iter().filter_map(set).collect())
+}
+
+/// Counts the commits in this namespace.
+pub fn generation() -> Option<u32> {
+    let mut netlink = Module::NfTables.is_present().then(|| Netlink::open(NETLINK_NETFILTER))?.ok()?;
+    let body = netlink.get(message(libc::NFT_MSG_GETGEN), &[0; HEADER]).ok()?;
+    Some(u32::from_be_bytes(attribute(&body, HEADER, GENERATION)?.try_into().ok()?))
 }
 
 fn message(command: i32) -> u16 {

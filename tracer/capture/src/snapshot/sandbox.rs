@@ -66,9 +66,9 @@ fn drop_capabilities() -> io::Result<()> {
     Ok(())
 }
 
-/// What a command prints, if it succeeds before `keep_waiting` fails.
-pub fn output(command: &mut Command, keep_waiting: impl Fn() -> io::Result<()>) -> io::Result<String> {
-    keep_waiting()?;
+/// What a command prints, if it succeeds before `keep_waiting` fails. That is told whether it has begun to print.
+pub fn output(command: &mut Command, keep_waiting: impl Fn(bool) -> io::Result<()>) -> io::Result<String> {
+    keep_waiting(false)?;
     // In a group of its own, the Ctrl-C that ends a trace doesn't cut the last snapshot short.
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
     // SAFETY: the closure makes one system call.
@@ -82,7 +82,7 @@ pub fn output(command: &mut Command, keep_waiting: impl Fn() -> io::Result<()>) 
         loop {
             match child.try_wait()? {
                 Some(status) => break Ok((status, printed)),
-                None => keep_waiting().map(|()| std::thread::sleep(pause()))?,
+                None => keep_waiting(true).map(|()| std::thread::sleep(pause()))?,
             }
         }
     });
@@ -105,15 +105,15 @@ pub fn output(command: &mut Command, keep_waiting: impl Fn() -> io::Result<()>) 
 }
 
 /// Standard output and standard error, up to their ends.
-fn collect(child: &mut Child, keep_waiting: impl Fn() -> io::Result<()>) -> io::Result<[Vec<u8>; 2]> {
+fn collect(child: &mut Child, keep_waiting: impl Fn(bool) -> io::Result<()>) -> io::Result<[Vec<u8>; 2]> {
     let pipes = [child.stdout.take().map(OwnedFd::from), child.stderr.take().map(OwnedFd::from)];
     let mut printed = [Vec::new(), Vec::new()];
     let mut open: Vec<_> = pipes.into_iter().flatten().map(File::from).zip(&mut printed).collect();
-    let mut chunk = vec![0; 64 << 10];
+    let (mut chunk, mut has_printed) = (vec![0; 64 << 10], false);
     while !open.is_empty() {
         let mut waits: Vec<_> =
             open.iter().map(|(pipe, _)| PollFd::new(pipe.as_fd(), PollFlags::POLLIN)).collect();
-        keep_waiting()?;
+        keep_waiting(has_printed)?;
         match poll(&mut waits, POLL_MS) {
             Ok(_) | Err(Errno::EINTR) => {}
             Err(error) => return Err(error.into()),
@@ -122,6 +122,8 @@ fn collect(child: &mut Child, keep_waiting: impl Fn() -> io::Result<()>) -> io::
         let (mut pipe, bytes) = open.remove(ready);
         let length = pipe.read(&mut chunk)?;
         bytes.extend(chunk.iter().take(length));
+        // More than a warning.
+        has_printed |= bytes.len() >= 4096;
         if bytes.len() > MAX_OUTPUT {
             return Err(io::Error::other(format!("it printed more than {} MiB", MAX_OUTPUT >> 20)));
         }

@@ -10,7 +10,7 @@ use std::{env, fmt};
 
 use nix::sys::stat::stat;
 
-use super::deadline::{Cutoff, Deadline};
+use super::deadline::{Commits, Cutoff, Deadline};
 use super::roots::{FileId, Root, file_id};
 use super::sandbox;
 use podpath_recording::NetnsId;
@@ -147,7 +147,12 @@ impl Tool {
         if self.root.is_none() {
             sandbox::confine(&mut command, None);
         }
-        sandbox::output(command.args(arguments).env("LC_ALL", "C"), || self.deadline.keep_waiting(self))
+        let commits = self.called.contains("nft").then(Commits::from_now).flatten();
+        let keep_waiting = |has_printed: bool| {
+            self.deadline.keep_waiting(self)?;
+            commits.as_ref().filter(|_| !has_printed).map_or(Ok(()), Commits::keep_waiting)
+        };
+        sandbox::output(command.args(arguments).env("LC_ALL", "C"), keep_waiting)
             .map_err(|error| format!("{self} failed: {error}"))
     }
 }

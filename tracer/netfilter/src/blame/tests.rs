@@ -7,7 +7,7 @@ use podpath_recording::{Conntrack, CtState, Dump, DumpSource, Firewall, Hook, Pr
 const RANDOM_HALF: &str = "-m statistic --mode random --probability 0.5";
 
 fn rules(dumps: &[(DumpSource, String)]) -> Ruleset {
-    let dumps = dumps.iter().map(|(source, text)| Dump { source: *source, text: text.clone() }).collect();
+    let dumps = dumps.iter().map(|(source, text)| Dump { source: *source, text: text.into() }).collect();
     Ruleset::from_firewall(&Firewall { dumps, unread: Vec::new() })
 }
 
@@ -157,7 +157,8 @@ fn a_counter_that_kube_proxy_zeroed_proves_nothing() {
 #[test]
 fn an_unread_backend_leaves_it_to_the_counters() {
     let partly = |count| {
-        let dumps = vec![Dump { source: DumpSource::IptablesNft, text: forward(&[(count, "-j DROP")]) }];
+        let dumps =
+            vec![Dump { source: DumpSource::IptablesNft, text: forward(&[(count, "-j DROP")]).into() }];
         Ruleset::from_firewall(&Firewall { dumps, unread: vec![(DumpSource::Nftables, "no nft".into())] })
     };
     let unsure = blame(None, &partly(3), &query(), &ObservedDrop::default());

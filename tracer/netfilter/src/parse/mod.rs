@@ -15,6 +15,7 @@ pub use self::iptables::{Listing, Run};
 use self::lines::Lines;
 pub use self::nft::NftTable;
 use self::prompt::Prompt;
+use super::reuse::Earlier;
 use super::set::IpSet;
 use super::{Backend, Rule, Table};
 
@@ -34,18 +35,22 @@ pub struct Dumps {
 
 impl Dumps {
     pub fn read(&mut self, text: &str, origin: &str) {
+        self.read_reusing(text, origin, None);
+    }
+
+    pub fn read_reusing(&mut self, text: &str, origin: &str, earlier: Option<Earlier<'_>>) {
         let mut lines = Lines::new(text, origin);
         let mut run = Run::default();
         let mut managed = Vec::new();
         while let Some(line) = lines.peek() {
             if iptables::starts_table(line) {
-                let listing = iptables::read_table(&mut lines, &run);
+                let listing = iptables::read_table(&mut lines, &run, earlier);
                 if run.tables.iter().any(|known| known.table.name == listing.table.name) {
                     self.end_run(&mut run);
                 }
                 run.tables.push(listing);
                 run.awaits_table = false;
-            } else if let Some(table) = nft::read_table(&mut lines, &managed) {
+            } else if let Some(table) = nft::read_table(&mut lines, &managed, earlier) {
                 self.nft.push(table);
             } else if ipset::starts_set(line) {
                 ipset::read_sets(&mut lines, &mut self.ipsets);

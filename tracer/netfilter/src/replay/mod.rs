@@ -117,7 +117,9 @@ fn run_walk<'r>(ruleset: &'r Ruleset, query: &Query<'r>, dropped: bool) -> Walk<
             "according to the rules, the packet does not get as far as it really did".into(),
         );
     }
-    for gap in &ruleset.gaps {
+    // A dropped packet's entry shows what NAT made of it, and its mark is compared with the walk's.
+    let knows_nat = dropped && matches!(query.tracking, Tracking::Entry(_));
+    for gap in ruleset.gaps.iter().filter(|gap| !(gap.only_translates && knows_nat)) {
         if gap.family.sees(walk.ipv6) && gap.hook.is_none_or(|hook| walk.reached.contains(&hook)) {
             walk.end_unknown(start, None, gap.reason.as_str().into());
         }

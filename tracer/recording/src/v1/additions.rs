@@ -6,8 +6,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::{BridgePort, IpsecAssociation, IpsecPolicy, Queue, Record, Snapshot, UdpSocket};
+use crate::memory_bound::MemoryBound;
 use crate::reader::damaged;
-use crate::{ReadError, Section, json};
+use crate::v2::LastDumps;
+use crate::{Dump, DumpText, ReadError, Section, json};
 
 #[derive(Serialize, Deserialize)]
 struct Additions {
@@ -86,9 +88,11 @@ const SECTION_NAMES: &[(Section, &str)] = &[
     (Section::Ipsec, "ipsec"),
 ];
 
-pub fn encode_snapshot(snapshot: &crate::Snapshot, body: &mut Vec<u8>) -> serde_json::Result<()> {
-    let frozen = Snapshot::from(snapshot.clone());
-    serde_json::to_writer(body, &WithAdditions { frozen, additions: Additions::of(snapshot) })
+pub(crate) fn encode_snapshot(snapshot: crate::Snapshot) -> serde_json::Result<Vec<u8>> {
+    serde_json::to_vec(&WithAdditions {
+        additions: Additions::of(&snapshot),
+        frozen: Snapshot::from(snapshot),
+    })
 }
 
 /// The record in the shape of version 1, with all else that it says about the node.
@@ -98,8 +102,19 @@ pub fn printable_snapshot(snapshot: &crate::Snapshot) -> impl Serialize + use<> 
 }
 
 /// Parses the text twice, because `#[serde(flatten)]` would hold all of it in memory at many times its size.
-pub fn decode_snapshot(body: &[u8]) -> Result<crate::Snapshot, ReadError> {
-    let mut snapshot = crate::Snapshot::from(json::parse::<Snapshot>(body)?);
+pub(crate) fn decode_snapshot(
+    body: &[u8],
+    last: &mut LastDumps,
+    bound: &mut MemoryBound,
+) -> Result<crate::Snapshot, ReadError> {
+    let mut stored: Snapshot = json::parse(body, bound)?;
+    let texts = stored.firewall.as_mut().map(|it| std::mem::take(&mut it.dumps)).unwrap_or_default();
+    let mut snapshot = crate::Snapshot::from(stored);
+    for super::Dump { source, text } in texts {
+        let dump = Dump { source, text: DumpText::sharing(&text, last.get(snapshot.netns, source)) };
+        bound.add_rules(&dump.text, last.set(snapshot.netns, &dump).as_ref())?;
+        snapshot.firewall.get_or_insert_default().dumps.push(dump);
+    }
     let additions: Additions = serde_json::from_slice(body).map_err(damaged)?;
     snapshot.programs = additions.programs;
     snapshot.bridge_ports = additions.bridge_ports;
@@ -157,6 +172,10 @@ pub fn derive_sections(snapshot: &Snapshot) -> BTreeSet<Section> {
 mod tests {
     use super::*;
 
+    fn decode_snapshot(body: &[u8]) -> Result<crate::Snapshot, ReadError> {
+        super::decode_snapshot(body, &mut LastDumps::default(), &mut MemoryBound::default())
+    }
+
     fn sections(json: &str) -> BTreeSet<Section> {
         decode_snapshot(json.as_bytes()).unwrap().sections
     }
@@ -170,8 +189,7 @@ mod tests {
         for section in all() {
             let firewall = (section == Section::Firewall).then(Default::default);
             let snapshot = crate::Snapshot { sections: [section].into(), firewall, ..Default::default() };
-            let mut body = Vec::new();
-            encode_snapshot(&snapshot, &mut body).unwrap();
+            let body = encode_snapshot(snapshot.clone()).unwrap();
             assert_eq!(decode_snapshot(&body).unwrap(), snapshot);
         }
         assert_eq!(sections(r#"{"sections": ["fdb", "qdiscs"], "qdiscs": [1]}"#), [Section::Fdb].into());

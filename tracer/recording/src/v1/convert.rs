@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::additions::derive_sections;
-use crate::{Event, Header, Link, Record, Snapshot, v1};
+use crate::{Dump, Event, Firewall, Header, Link, Record, Snapshot, v1};
 
 /// For a type that has the same fields on both sides.
 macro_rules! same_fields {
@@ -70,6 +70,20 @@ same_fields!(Link {
     programs
 });
 
+impl From<v1::Firewall> for Firewall {
+    fn from(v1::Firewall { dumps, unread }: v1::Firewall) -> Self {
+        let dump = |v1::Dump { source, text }| Dump { source, text: text.into() };
+        Self { dumps: dumps.into_iter().map(dump).collect(), unread }
+    }
+}
+
+impl From<Firewall> for v1::Firewall {
+    fn from(Firewall { dumps, unread }: Firewall) -> Self {
+        let dump = |Dump { source, text }| v1::Dump { source, text: text.printed() };
+        Self { dumps: dumps.into_iter().map(dump).collect(), unread }
+    }
+}
+
 impl From<v1::Snapshot> for Snapshot {
     fn from(stored: v1::Snapshot) -> Self {
         Self {
@@ -88,7 +102,7 @@ impl From<v1::Snapshot> for Snapshot {
             counters: stored.counters,
             listeners: stored.listeners,
             virtual_servers: stored.virtual_servers,
-            firewall: stored.firewall,
+            firewall: stored.firewall.map(Into::into),
             gaps: stored.gaps,
             ..Self::default()
         }
@@ -112,7 +126,7 @@ impl From<Snapshot> for v1::Snapshot {
             counters: snapshot.counters,
             listeners: snapshot.listeners,
             virtual_servers: snapshot.virtual_servers,
-            firewall: snapshot.firewall,
+            firewall: snapshot.firewall.map(Into::into),
             gaps: snapshot.gaps,
         }
     }

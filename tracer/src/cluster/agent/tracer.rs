@@ -24,6 +24,8 @@ impl Tracer {
         let mut trace = Command::new("/proc/self/exe");
         trace.arg0("podpath").args(loader_arguments()?).args(["trace", "--write=-", "--until-stdin-closes"]);
         trace.arg(format!("--max-size={MAX_RECORDING}")).arg(format!("--node-name={node}"));
+        // A check's connections last only seconds, and the rules' counters must be from before them.
+        trace.arg("--wait-for-rules=10s");
         trace.args(selectors.iter().map(|selector| format!("--to={selector}")));
         trace.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
         let mut child = trace.spawn().context("cannot start the trace")?;

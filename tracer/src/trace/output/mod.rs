@@ -41,6 +41,8 @@ pub struct Output {
     unflushed: u64,
     /// The most that one snapshot has taken, and so the room that the next may need.
     snapshot_bytes: u64,
+    /// The node's rules are not in `snapshot_bytes` yet.
+    awaits_rules: bool,
     ring: Option<Ring>,
 }
 
@@ -48,16 +50,13 @@ impl Output {
     pub fn create(destination: Destination, header: &Header, opening: &[Record]) -> Result<Self> {
         let mut writer = open_segment(header, opening).context("cannot compress this node's snapshot")?;
         let snapshot_bytes = writer.sink_mut().len() as u64;
-        let least = (snapshot_bytes * if destination.ring { 16 } else { 4 }).div_ceil(1000);
-        ensure!(
-            destination.max_size >= least * 1000,
-            "--max-size is too small for this node, whose snapshot alone takes {}; give at least {least}K",
-            ByteSize(snapshot_bytes).display().si(),
-        );
+        check_room(&destination, snapshot_bytes)?;
+        let awaits_rules = matches!(opening, [Record::Snapshot(own), ..] if own.awaits_rules());
         let out = CountedFile { file: destination.open()?, length: 0 };
         let ring = destination.ring.then(|| Ring::new(&destination, header, opening, snapshot_bytes));
         let header = header.clone();
-        let mut output = Self { destination, header, out, writer, unflushed: 0, snapshot_bytes, ring };
+        let mut output =
+            Self { destination, header, out, writer, unflushed: 0, snapshot_bytes, awaits_rules, ring };
         output.flush().map(|()| output)
     }
 
@@ -72,6 +71,14 @@ impl Output {
     }
 
     pub fn write(&mut self, record: &Record) -> Result<()> {
+        if matches!(record, Record::Snapshot(it) if it.host_device.is_none() && it.firewall.is_some())
+            && std::mem::take(&mut self.awaits_rules)
+        {
+            let alone = open_segment(&self.header, std::slice::from_ref(record));
+            self.snapshot_bytes +=
+                alone.context("cannot compress this node's snapshot")?.sink_mut().len() as u64;
+            check_room(&self.destination, self.snapshot_bytes)?;
+        }
         self.append(record).map_err(|error| cannot_write(&self.destination, &error))
     }
 
@@ -133,6 +140,16 @@ impl Output {
         }
         ring.make_room(&mut self.out, limit)
     }
+}
+
+fn check_room(destination: &Destination, snapshot_bytes: u64) -> Result<()> {
+    let least = (snapshot_bytes * if destination.ring { 16 } else { 4 }).div_ceil(1000);
+    ensure!(
+        destination.max_size >= least * 1000,
+        "--max-size is too small for this node, whose snapshot alone takes {}; give at least {least}K",
+        ByteSize(snapshot_bytes).display().si(),
+    );
+    Ok(())
 }
 
 fn open_segment(header: &Header, opening: &[Record]) -> io::Result<Writer<Vec<u8>>> {

@@ -14,9 +14,9 @@ use crate::policy::{self, NodeAddress};
 use crate::prose;
 use crate::{Finding, Fix};
 use podpath_netfilter::{
-    Basis, Blame, Decision, Ending, HookPoint, ObservedDrop, Query, Ruleset, Tracking, Way,
+    Basis, Blame, Decision, Ending, HookPoint, ObservedDrop, Query, RuleRef, Ruleset, Tracking, Way,
 };
-use podpath_recording::{Event, EventKind, Hook, HookVerdict, Mark, Snapshot, Time};
+use podpath_recording::{Event, EventKind, Firewall, Hook, HookVerdict, Mark, Snapshot, Time};
 
 const MAX_NAMED: usize = 4;
 
@@ -31,11 +31,18 @@ struct Replayed {
 
 /// A case's replays, one for each pair of snapshots. Each runs at most once, when it is first needed.
 #[derive(Default)]
-pub struct ReplayCache([OnceCell<Option<Replayed>>; 3]);
+pub struct ReplayCache([OnceCell<Option<Replayed>>; 4]);
 
 pub fn find(case: &Case<'_>) -> Option<Finding> {
     let evidence = evidence(case)?;
-    let (replayed, (ending, basis)) = replays(case).find_map(|it| Some((it, it.blame.culprit.as_ref()?)))?;
+    let first = replays(case).find(|it| it.culprit().is_some())?;
+    let short_lived = short_lived(case, first);
+    // One that counted nothing may have been deleted just before the packet came.
+    let (replayed, rival) = match short_lived {
+        Some(other) if other.has_counted() || !first.has_counted() => (other, None),
+        other => (first, other.and_then(Replayed::culprit)),
+    };
+    let (ending, basis) = replayed.blame.culprit.as_ref()?;
     // Where the kernel does not say that netfilter did it, the rule must lie on the part of the path that is left.
     let hook = ending.rule.as_ref()?.hook;
     let after_routing = matches!(hook, Some(HookPoint::Input | HookPoint::Forward | HookPoint::Postrouting));
@@ -50,8 +57,30 @@ pub fn find(case: &Case<'_>) -> Option<Finding> {
         Basis::Replay | Basis::EndState => None,
     };
     let mut finding = Finding { evidence, ..meaning }.noting(chosen).noting(replayed.blame.notes.clone());
+    if let Some(rival) = rival {
+        finding.evidence = Evidence::Inferred;
+        finding = finding
+            .because(format!("Another rule that drops this packet came and went at that time: {rival}."));
+    }
     finding.rules.culprit = Some(ending.clone());
     Some(finding)
+}
+
+/// Where the first culprit came or went between its two snapshots: a replay by rules that were read nearer to the
+/// drop, whose own culprit is in neither of those two.
+fn short_lived<'a>(case: &'a Case<'a>, first: &Replayed) -> Option<&'a Replayed> {
+    let outer = || [Some(&first.rules), first.earlier.as_ref()].into_iter().flatten();
+    let culprit = first.culprit()?;
+    if first.earlier.is_some() && outer().all(|rules| rules.has(culprit)) {
+        return None;
+    }
+    let (before, since) = (case.before_and_after().0, case.trail.last_hop().since);
+    let meanwhile = case.latest().filter(|latest| latest.finished > since && before.is_some());
+    let counted =
+        meanwhile.and_then(|latest| case.replays.0[3].get_or_init(|| replay(case, before, latest)).as_ref());
+    let nearer = counted.into_iter().chain(replays(case)).filter(|it| it.state.time < first.state.time);
+    let mut others = nearer.filter(|it| it.state.finished > since);
+    others.find(|it| it.culprit().is_some_and(|rule| !outer().any(|rules| rules.has(rule))))
 }
 
 /// The kernel says that netfilter dropped it, and no one rule can be named.
@@ -85,7 +114,7 @@ pub fn find_unnamed(case: &Case<'_>) -> Option<Finding> {
         .windows(2)
         .all(|pair| (pair[0].cause, &pair[0].rules.policies) == (pair[1].cause, &pair[1].rules.policies));
 
-    let is_unread = replayed.state.firewall.as_ref().is_some_and(|firewall| !firewall.unread.is_empty());
+    let unread = replayed.state.firewall.as_ref().filter(|firewall| !firewall.unread.is_empty());
     let risen: Vec<String> =
         moved.iter().map(|rule| format!("{rule} (by {})", rule.counter_delta.unwrap_or(0))).collect();
     let mut finding = match meanings.pop() {
@@ -97,15 +126,21 @@ pub fn find_unnamed(case: &Case<'_>) -> Option<Finding> {
         {
             Finding { evidence: Evidence::Inferred, ..meaning }
         }
-        _ => unnamed.fix(match (is_unread, candidates.len()) {
-            (true, _) => {
+        _ => unnamed.fix(match (unread, candidates.len()) {
+            (Some(rules), _) if rules.is_unread_because(Firewall::NO_MEMORY) => Fix::next_step(
+                "Record the trace with -w, and run `podpath report` on that file on a machine with more memory.",
+            ),
+            (Some(rules), _) if rules.is_unread_because(Firewall::NOT_READ_YET) => {
+                Fix::next_step("Trace for longer, so that podpath can read this node's rules.")
+            }
+            (Some(_), _) => {
                 Fix::next_step("Find out why podpath can't read all rules, fix that, and trace again.")
                     .with_node_command(&case.node.name, ["podpath", "doctor"])
             }
-            (false, 2..) => Fix::next_step(
+            (None, 2..) => Fix::next_step(
                 "Trace again with little other traffic, so that the counters identify one rule.",
             ),
-            (false, _) => Fix::next_step(
+            (None, _) => Fix::next_step(
                 "Trace again. If the rule is still unknown, look for a drop rule whose counter increases.",
             ),
         }),
@@ -189,7 +224,7 @@ fn replays<'a>(case: &'a Case<'a>) -> impl Iterator<Item = &'a Replayed> {
 
 fn replay(case: &Case<'_>, before: Option<&Arc<Snapshot>>, after: &Arc<Snapshot>) -> Option<Replayed> {
     let rules = case.context.rulesets.of(after)?;
-    let earlier = before.and_then(|before| case.context.rulesets.of(before));
+    let earlier = before.filter(|it| !it.awaits_rules()).and_then(|before| case.context.rulesets.of(before));
     let last = case.last;
     let seen = ObservedDrop {
         tuple: last.is_drop().then(|| last.outermost()),
@@ -272,6 +307,14 @@ fn icmp(body: Body, ipv6: bool) -> Option<(u8, u8)> {
 }
 
 impl Replayed {
+    fn culprit(&self) -> Option<&RuleRef> {
+        self.blame.culprit.as_ref()?.0.rule.as_ref()
+    }
+
+    fn has_counted(&self) -> bool {
+        self.culprit().is_some_and(|rule| rule.counter_delta.is_some_and(|delta| delta > 0))
+    }
+
     fn rules_with(&self, ending: &Ending) -> &Ruleset {
         let has_rule = |rules: &&Ruleset| ending.rule.as_ref().is_some_and(|rule| rules.has_rule(rule));
         [Some(&*self.rules), self.earlier.as_deref()]

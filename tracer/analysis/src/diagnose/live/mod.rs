@@ -3,7 +3,7 @@
 mod snapshot_requests;
 
 use std::cell::Cell;
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,15 +11,17 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 use self::snapshot_requests::SnapshotRequests;
-use super::context::{Context, Rulesets};
+pub use self::snapshot_requests::WantedSnapshots;
+use super::context::Context;
 use super::paths::PathTable;
+use super::rulesets::Rulesets;
 use super::transit::Transits;
 use super::trial::Trials;
 use super::{Cause, FlowReport, Outcome, Report, describe};
 use crate::kubernetes::Objects;
 use crate::path::DNS_PORT;
 use crate::path::{Clocks, Direction, Flow, Leg, LegId, NodeId, RecordedNode, Tracker};
-use podpath_recording::{Event, Header, NetnsId, Proto, Record, Time, Tuple};
+use podpath_recording::{Event, Firewall, Header, NetnsId, Proto, Record, Time, Tuple};
 
 const SWEEP_EVERY: Duration = Duration::from_millis(100);
 const SWEEP_AFTER_LEGS: usize = 2048;
@@ -43,6 +45,8 @@ const FORGET_AFTER_SNAPSHOTS: usize = 4;
 const FORGET_EVERY: Duration = Duration::from_secs(60);
 /// A flow that has been idle for this long has had the snapshot that it asked for, and its answer if one comes.
 const SETTLED_AFTER: Duration = Duration::from_secs(6);
+/// A new kind of drop whose rule is not known waits this long for the rules to be read.
+const RULES_TIMEOUT: Duration = Duration::from_secs(22);
 
 /// A flow with a verdict. Unless the report is final, the flow will come again.
 pub struct Settled {
@@ -58,6 +62,11 @@ struct Watch {
     /// How long to wait after the next look. It doubles.
     pause: Duration,
     told: Option<(Outcome, Option<Cause>)>,
+    has_told_rule: bool,
+    /// Where it was last dropped, and when that kind of drop began.
+    dropped: Option<(NetnsId, Time)>,
+    /// It is not judged before this time, or the next snapshot.
+    held_until: Time,
     /// The time of the last event that was handed over.
     handed: Option<Time>,
     /// The verdict by snapshots that have since been given up. It stands unless the flow goes on.
@@ -68,6 +77,8 @@ struct Watch {
 enum Job {
     Look(LegId),
     Seal(LegId),
+    /// Retires a flow that is over, unless its verdict waits for the rules.
+    Close(LegId),
     Retire(LegId),
     /// Gives up the snapshots before this time.
     Forget(Time),
@@ -88,6 +99,7 @@ pub struct Live {
     forgot: (Time, usize),
     jobs: VecDeque<Job>,
     snapshot_requests: SnapshotRequests,
+    urgent_snapshots: BTreeSet<NetnsId>,
 }
 
 impl Live {
@@ -105,6 +117,7 @@ impl Live {
             forgot: (Time(0), 0),
             jobs: VecDeque::new(),
             snapshot_requests: SnapshotRequests::default(),
+            urgent_snapshots: BTreeSet::new(),
         }
     }
 
@@ -119,6 +132,9 @@ impl Live {
                 next_look: first_look,
                 pause: FIRST_LOOK,
                 told: None,
+                has_told_rule: false,
+                dropped: None,
+                held_until: Time(0),
                 handed: None,
                 sealed: None,
             });
@@ -128,11 +144,16 @@ impl Live {
             }
             if discarded {
                 watch.next_look = watch.next_look.min(first_look);
-                self.snapshot_requests.note(event.netns, Some(event.kind), packet.tuple, event.time);
+                let began =
+                    self.snapshot_requests.note(event.netns, Some(event.kind), packet.tuple, event.time);
+                watch.dropped = Some((event.netns, began));
             }
         }
-        if matches!(record, Record::Snapshot(snapshot) if snapshot.host_device.is_none()) {
-            self.forgot.1 += 1;
+        if let Record::Snapshot(snapshot) = record {
+            self.forgot.1 += usize::from(snapshot.host_device.is_none());
+            if snapshot.firewall.is_some() {
+                self.watches.values_mut().for_each(|watch| watch.held_until = Time(0));
+            }
         }
         let (then, legs) = self.swept;
         if matches!(record, Record::End(_)) {
@@ -147,10 +168,11 @@ impl Live {
             let settled = match self.jobs.pop_front()? {
                 Job::Look(id) => self.look(id),
                 Job::Seal(id) => self.seal(id),
-                Job::Retire(id) => self.retire(id),
+                Job::Close(id) => self.close(id),
+                Job::Retire(id) => self.retire(id, None),
                 Job::Forget(horizon) => {
                     self.node[0].forget(horizon);
-                    self.rulesets = Rulesets::default();
+                    self.rulesets.forget(self.node[0].netns);
                     None
                 }
             };
@@ -162,8 +184,9 @@ impl Live {
     }
 
     /// The namespaces whose full snapshot would help with a fault.
-    pub fn take_wanted_snapshots(&mut self) -> Vec<NetnsId> {
-        self.snapshot_requests.take(self.now())
+    pub fn take_wanted_snapshots(&mut self) -> WantedSnapshots {
+        let routine = self.snapshot_requests.take(self.now());
+        WantedSnapshots { routine, urgent: std::mem::take(&mut self.urgent_snapshots) }
     }
 
     /// All of the report but its flows.
@@ -195,17 +218,23 @@ impl Live {
                 () if is_tcp => idle > RETRY_TIMEOUT && leg.may_be_failing(),
                 () => idle > DATAGRAM_TIMEOUT,
             };
-            if ended {
+            let is_held = watch.held_until > now;
+            if ended && !is_held {
                 over.push(id);
                 continue;
             }
             bytes += watch.bytes(leg);
-            if watch.next_look <= now && watch.sealed.is_none() && leg.may_be_failing() && !leg.is_closed() {
+            if watch.next_look <= now
+                && !is_held
+                && watch.sealed.is_none()
+                && leg.may_be_failing()
+                && !leg.is_closed()
+            {
                 due.push(id);
             }
         }
         over.sort_unstable();
-        self.jobs.extend(over.into_iter().map(Job::Retire));
+        self.jobs.extend(over.into_iter().map(Job::Close));
         if bytes > MAX_BYTES {
             self.make_room(bytes - MAX_BYTES * 7 / 8);
         }
@@ -236,8 +265,45 @@ impl Live {
             return None;
         }
         let report = self.judge(self.tracker.leg(id)?)?;
+        if self.hold(id, &report) {
+            return None;
+        }
         self.watches.get_mut(&id)?.sealed = Some(Box::new(report.clone()));
         self.tell(id, report)
+    }
+
+    fn close(&mut self, id: LegId) -> Option<Settled> {
+        if self.watches.get(&id)?.sealed.is_none()
+            && let Some(report) = self.judge(self.tracker.leg(id)?)
+        {
+            if self.hold(id, &report) {
+                return None;
+            }
+            return self.retire(id, Some(report));
+        }
+        self.retire(id, None)
+    }
+
+    /// Holds a verdict back if it names no rule, and none have been read since its kind of drop began.
+    fn hold(&mut self, id: LegId, report: &FlowReport) -> bool {
+        let (now, node) = (self.now(), &self.node[0]);
+        let Some(watch) = self.watches.get_mut(&id) else { return false };
+        let Some((netns, began)) = watch.dropped else { return false };
+        let last = node.full_before(netns, began).and_then(|last| last.firewall.as_ref());
+        let is_unread_because = |why| last.is_some_and(|rules| rules.is_unread_because(why));
+        if report.verdict.cause != Some(Cause::Firewall)
+            || report.verdict.rule.is_some()
+            || now.since(began) >= RULES_TIMEOUT
+            || node.full_after(netns, began).is_some()
+            || is_unread_because(Firewall::NO_MEMORY)
+        {
+            return false;
+        }
+        if !is_unread_because(Firewall::NOT_READ_YET) {
+            self.urgent_snapshots.insert(netns);
+        }
+        (watch.held_until, watch.next_look) = (began.plus(RULES_TIMEOUT), now);
+        true
     }
 
     /// Retires idle healthy flows first, then those of a source that has very many, and of each sort the oldest.
@@ -281,7 +347,8 @@ impl Live {
         let (now, watch) = (self.now(), self.watches.get_mut(&id)?);
         watch.next_look = now.plus(watch.pause);
         watch.pause = (watch.pause * 2).min(SLOWEST_LOOK);
-        self.tell(id, self.judge(self.tracker.leg(id)?)?)
+        let report = self.judge(self.tracker.leg(id)?)?;
+        if self.hold(id, &report) { None } else { self.tell(id, report) }
     }
 
     /// Tells of a flow that goes on, if it is failing in a new way.
@@ -293,23 +360,24 @@ impl Live {
         let is_waiting = report.verdict.cause == Some(Cause::Application) && outcome != Outcome::Refused;
         if outcome == Outcome::Delivered
             || is_waiting && now.since(leg.last) < SILENT_SERVER
-            || std::mem::replace(&mut watch.told, verdict) == verdict
+            || watch.told == verdict && (watch.has_told_rule || report.verdict.rule.is_none())
         {
             return None;
         }
+        (watch.told, watch.has_told_rule) = (verdict, report.verdict.rule.is_some());
         let is_routine = is_routine(&report);
         let events = if self.keep_events && !is_routine { watch.hand_over(leg) } else { Vec::new() };
         let mut namespaces: Vec<NetnsId> = leg.events().map(|event| event.netns).collect();
         namespaces.dedup();
         if let Some(&tuple) = report.tuples.first().filter(|_| !is_routine) {
-            namespaces.into_iter().for_each(|netns| self.snapshot_requests.note(netns, None, tuple, now));
+            namespaces.into_iter().for_each(|netns| _ = self.snapshot_requests.note(netns, None, tuple, now));
         }
         Some(Settled { report: FlowReport { is_final: false, ..report }, events, is_routine })
     }
 
-    fn retire(&mut self, id: LegId) -> Option<Settled> {
+    fn retire(&mut self, id: LegId, report: Option<FlowReport>) -> Option<Settled> {
         let (mut watch, leg) = (self.watches.remove(&id)?, self.tracker.retire(id, self.now())?);
-        let report = watch.sealed.take().map(|report| *report).or_else(|| self.judge(&leg))?;
+        let report = report.or(watch.sealed.take().map(|report| *report)).or_else(|| self.judge(&leg))?;
         // The connection's start was counted, so the rest of it is news only if it failed.
         if leg.is_continuation && !report.verdict.outcome.is_failure() && watch.handed.is_none() {
             return None;

@@ -1,6 +1,7 @@
 //! Which namespaces need a snapshot. A new kind of fault gets one at once, for its cause may be gone in seconds.
 //! One that goes on gets them ever more rarely.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -34,11 +35,18 @@ struct Episode {
     waits: bool,
 }
 
+pub struct WantedSnapshots {
+    pub routine: Vec<NetnsId>,
+    /// Their rules as last read do not explain a drop, whose verdict waits.
+    pub urgent: BTreeSet<NetnsId>,
+}
+
 #[derive(Default)]
 pub struct SnapshotRequests(HashMap<FaultKind, Episode>);
 
 impl SnapshotRequests {
-    pub fn note(&mut self, netns: NetnsId, site: Option<EventKind>, tuple: Tuple, time: Time) {
+    /// Returns when this kind of fault began.
+    pub fn note(&mut self, netns: NetnsId, site: Option<EventKind>, tuple: Tuple, time: Time) -> Time {
         // A scan must not keep another fault from its snapshot, so each namespace's request outlives the purge.
         if self.0.len() >= MAX_KINDS {
             let mut kept = foldhash::HashSet::default();
@@ -49,6 +57,7 @@ impl SnapshotRequests {
         let episode =
             self.0.entry(kind).or_insert(Episode { first: time, last: time, next: time, waits: true });
         (episode.last, episode.waits) = (time, true);
+        episode.first
     }
 
     /// Whoever takes the snapshots limits their rate for each namespace.
@@ -111,7 +120,7 @@ mod tests {
     fn a_scan_takes_bounded_room_and_no_other_faults_snapshot() {
         let mut snapshot_requests = SnapshotRequests::default();
         snapshot_requests.note(NetnsId(1), None, to_port(80), Time(0));
-        (1..50_000).for_each(|port| snapshot_requests.note(NetnsId(2), None, to_port(port), Time(0)));
+        (1..50_000).for_each(|port| _ = snapshot_requests.note(NetnsId(2), None, to_port(port), Time(0)));
         assert!(snapshot_requests.0.len() <= MAX_KINDS);
         assert_eq!(snapshot_requests.take(Time(0)), [NetnsId(1), NetnsId(2)]);
     }

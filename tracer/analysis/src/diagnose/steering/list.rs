@@ -14,7 +14,7 @@ use crate::diagnose::{Cause, Outcome, Verdict, words};
 use crate::path::{Direction, Flow, NodeId, Trail};
 use crate::prose;
 use podpath_netfilter::{HookPoint, MarkWrite, RuleRef, RuleStep, SteeringRule, SteeringRules};
-use podpath_recording::{IfIndex, Mark, NetnsId, Snapshot, Time, Tuple};
+use podpath_recording::{Firewall, IfIndex, Mark, NetnsId, Snapshot, Time, Tuple};
 
 const MAX_CACHED: usize = 4096;
 /// Healthy traffic must stay cheap. So many different paths of delivered flows have their rules named, and only in
@@ -104,8 +104,7 @@ impl SteeringCache {
 
 fn has_small_rules(passage: &Passage<'_>) -> bool {
     let firewall = passage.full_state().and_then(|state| state.firewall.as_ref());
-    firewall.iter().flat_map(|it| &it.dumps).map(|dump| dump.text.len()).sum::<usize>()
-        <= MAX_ROUTINE_DUMP_BYTES
+    firewall.map_or(0, Firewall::bytes) <= MAX_ROUTINE_DUMP_BYTES
 }
 
 impl PassageKey {

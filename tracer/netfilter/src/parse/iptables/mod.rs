@@ -12,6 +12,7 @@ pub use self::run::Run;
 use super::lines::{Lines, excerpt, is_noise};
 use super::prompt::Prompt;
 use crate::model::Base;
+use crate::reuse::Earlier;
 use crate::{Backend, Family, HookPoint, Rule, Table};
 
 const TABLES: [&str; 5] = ["filter", "nat", "mangle", "raw", "security"];
@@ -38,11 +39,14 @@ fn saved_table(line: &str) -> Option<&str> {
 }
 
 /// `lines` is at a line that starts a table.
-pub(super) fn read_table(lines: &mut Lines<'_>, run: &Run) -> Listing {
+pub(super) fn read_table(lines: &mut Lines<'_>, run: &Run, earlier: Option<Earlier<'_>>) -> Listing {
     let table = Table::new(Backend::IptablesNft, Family::Ip, "");
     let mut listing = Listing { table, ipv6: None, defect: None, alone: false, written_sets: Vec::new() };
     match lines.peek().and_then(saved_table) {
-        Some(name) => listing.read_saved(lines, name),
+        Some(name) => {
+            let earlier = earlier.filter(|it| it.backend != Backend::Nftables);
+            listing.read_saved(lines, name, earlier.and_then(|it| it.table(None, name)));
+        }
         None => listing.read_listed(lines, run.prompted_table.as_deref()),
     }
     listing
@@ -59,8 +63,11 @@ pub(super) fn lone_rule(table: &mut Table, chain: &str, text: &str) -> Option<Ru
 }
 
 impl Listing {
-    fn read_saved(&mut self, lines: &mut Lines<'_>, name: &str) {
+    fn read_saved(&mut self, lines: &mut Lines<'_>, name: &str, earlier: Option<&Table>) {
         const ADVICE: &str = "save the whole output of `iptables-save`";
+        if let Some(earlier) = earlier {
+            self.table = Table::numbered_as(earlier);
+        }
         self.table.name = name.to_owned();
         lines.skip();
         loop {
@@ -75,6 +82,9 @@ impl Listing {
                 lines.skip();
                 break;
             }
+            if earlier.is_some_and(|earlier| self.reuse_chain(line, lines, earlier)) {
+                continue;
+            }
             if !(self.entry(line) || line.starts_with('#') || is_noise(line)) && self.defect.is_none() {
                 self.defect =
                     Some(format!("{} is no whole rule ({}): {ADVICE}", lines.here(), excerpt(line)));
@@ -82,9 +92,28 @@ impl Listing {
             lines.skip();
         }
         // A file for iptables-restore may leave a built-in chain's line out, and its policy at the default.
-        for chain in self.table.chains.iter_mut().filter(|chain| chain.declared && chain.base.is_none()) {
+        for chain in
+            self.table.chains_mut(|it| it.declared && it.base.is_none() && built_in(&it.name).is_some())
+        {
             chain.base = built_in(&chain.name).map(|hook| base(hook, "ACCEPT", None));
         }
+        self.table.settle(earlier);
+    }
+
+    /// Goes past a chain's rules if they start at this line and are as they were.
+    fn reuse_chain(&mut self, line: &str, lines: &mut Lines<'_>, earlier: &Table) -> bool {
+        let name = without_counters(line).1.strip_prefix("-A ").and_then(|rule| rule.split(' ').next());
+        let Some(&id) = name.and_then(|name| earlier.chain_ids.get(name)) else { return false };
+        let mut ahead = *lines;
+        let is_reused = self.table.reuse_rules(id, earlier, |rule| {
+            let (counter, text) = without_counters(ahead.peek().unwrap_or_default());
+            ahead.skip();
+            text == rule.text && (counter == rule.counter || !rule.discards())
+        });
+        if is_reused {
+            *lines = ahead;
+        }
+        is_reused
     }
 
     fn read_listed(&mut self, lines: &mut Lines<'_>, prompted: Option<&str>) {
@@ -173,9 +202,10 @@ impl Listing {
     /// Gives the table its place among the others.
     pub fn into_table(mut self, backend: Backend, ipv6: bool) -> Table {
         (self.table.backend, self.table.family) = (backend, Family::of(ipv6));
-        for base in self.table.chains.iter_mut().filter_map(|chain| chain.base.as_mut()) {
-            base.nat = self.table.name == "nat";
-            base.priority = match (self.table.name.as_str(), base.hook) {
+        let name = self.table.name.clone();
+        for base in self.table.chains_mut(|it| it.base.is_some()).filter_map(|it| it.base.as_mut()) {
+            base.nat = name == "nat";
+            base.priority = match (name.as_str(), base.hook) {
                 ("raw", _) => -300,
                 ("mangle", _) => -150,
                 ("nat", HookPoint::Prerouting | HookPoint::Output) => -100,
@@ -199,9 +229,18 @@ fn built_in(name: &str) -> Option<HookPoint> {
     HookPoint::named(name).filter(|hook| is_upper && !matches!(hook, HookPoint::Ingress | HookPoint::Egress))
 }
 
-fn base(hook: HookPoint, policy: &str, counter: Option<u64>) -> Base {
+fn base(hook: HookPoint, policy: &str, counter: Option<u64>) -> Box<Base> {
     let text = format!("-P {hook} {policy}");
-    Base { hook, priority: 0, nat: false, devices: Vec::new(), drops: policy == "DROP", text, counter }
+    Box::new(Base {
+        hook,
+        priority: 0,
+        nat: false,
+        devices: Vec::new(),
+        drops: policy == "DROP",
+        text,
+        counter,
+        line: 0,
+    })
 }
 
 /// `iptables -S` doesn't name its table, but each has its own built-in chains.

@@ -46,7 +46,7 @@ pub fn add(listing: &mut Listing, line: &str, mut counter: Option<u64>) -> bool 
         }
     }
 
-    let mut verdict = Vec::new();
+    let (mut verdict, written_before) = (Vec::new(), listing.written_sets.len());
     for (extension, options) in &extensions {
         let (kind, name) =
             extension.map_or(("-m", ""), |option| (option.name, option.argument().unwrap_or_default()));
@@ -62,6 +62,8 @@ pub fn add(listing: &mut Listing, line: &str, mut counter: Option<u64>) -> bool 
     let id = listing.table.chain_id(chain);
     let chain = &mut listing.table[id];
     chain.declared = true;
+    chain.writes_sets |= listing.written_sets.len() > written_before;
+    comments.shrink_to_fit();
     chain.rules.push(Rule { text, comments, counter, ops: ops.into() });
     true
 }

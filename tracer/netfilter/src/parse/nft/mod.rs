@@ -11,7 +11,8 @@ use self::elements::Shape;
 use self::rule::TableFacts;
 use self::scan::{Item, Tokens, next_item, one_line, unquoted};
 use super::lines::{Lines, excerpt, is_noise};
-use crate::model::Base;
+use crate::model::{Base, ChainId};
+use crate::reuse::Earlier;
 use crate::set::Set;
 use crate::{Backend, Family, HookPoint, Rule, Table};
 
@@ -55,18 +56,27 @@ fn opening(line: &str) -> Option<(Family, &str)> {
 }
 
 /// `None`, with nothing read, where no table starts at the next line.
-pub(super) fn read_table(lines: &mut Lines<'_>, managed: &[&str]) -> Option<NftTable> {
+pub(super) fn read_table(
+    lines: &mut Lines<'_>,
+    managed: &[&str],
+    earlier: Option<Earlier<'_>>,
+) -> Option<NftTable> {
     let (family, name) = opening(lines.peek()?)?;
     next_item(lines, true);
+    // Only its rules tell whether a table hides iptables' matches.
+    let earlier = earlier.filter(|it| it.backend == Backend::Nftables && !may_be_of_iptables(family, name));
+    let earlier = earlier.and_then(|it| it.table(Some(family), name));
     let mut reader = TableReader {
-        table: Table::new(Backend::Nftables, family, name),
+        table: earlier.map_or_else(|| Table::new(Backend::Nftables, family, name), Table::numbered_as),
+        earlier,
         facts: TableFacts::default(),
         defect: None,
     };
     if reader.body(lines).is_none() {
         reader.defect = Some(format!("the table {family} {name} in {} is cut short", lines.origin));
     }
-    let TableReader { mut table, facts, defect } = reader;
+    let TableReader { mut table, facts, defect, .. } = reader;
+    table.settle(earlier);
     for name in &facts.written_sets {
         let id = table.set_id(name);
         table[id].unknown = Some(format!("rules change the set {name} as packets pass"));
@@ -83,8 +93,13 @@ pub(super) fn lone_rule(table: &mut Table, text: &str) -> Rule {
     rule::rule(text, table, &mut TableFacts::default())
 }
 
-struct TableReader {
+fn may_be_of_iptables(family: Family, name: &str) -> bool {
+    matches!(name, "filter" | "nat" | "mangle" | "raw" | "security") && family != Family::Inet
+}
+
+struct TableReader<'e> {
     table: Table,
+    earlier: Option<&'e Table>,
     facts: TableFacts,
     defect: Option<String>,
 }
@@ -100,7 +115,7 @@ fn within<'a>(lines: &mut Lines<'a>, blocks: bool) -> Option<Item<'a>> {
     Some(next_item(lines, blocks)).filter(|item| *item != Item::End)
 }
 
-impl TableReader {
+impl TableReader<'_> {
     fn body(&mut self, lines: &mut Lines<'_>) -> Option<()> {
         loop {
             match within(lines, true)? {
@@ -140,16 +155,18 @@ impl TableReader {
                 |remark: &str| !remark.starts_with("handle ") && remark.contains("counter packets ");
             let is_hidden_target =
                 |remark: &str| text.contains("counter packets ") && !remark.starts_with("handle ");
-            let of_iptables =
-                matches!(self.table.name.as_str(), "filter" | "nat" | "mangle" | "raw" | "security")
-                    && self.table.family != Family::Inet;
+            let of_iptables = may_be_of_iptables(self.table.family, &self.table.name);
             self.facts.hides_matches |=
                 of_iptables && remark.is_some_and(|remark| is_hidden(remark) || is_hidden_target(remark));
             let mut tokens = Tokens::new(text);
+            let line = lines.number;
             match (tokens.take(), &mut self.table[id]) {
                 (None, _) => {}
                 (Some("type"), chain) => match base(tokens) {
-                    Some(base) => chain.base = Some(Base { text: format!("{};", one_line(text)), ..base }),
+                    Some(base) => {
+                        chain.base =
+                            Some(Box::new(Base { text: format!("{};", one_line(text)), line, ..base }))
+                    }
                     None => self.note_defect(lines, text),
                 },
                 (Some("policy"), chain) => match (&mut chain.base, tokens.rest) {
@@ -162,13 +179,30 @@ impl TableReader {
                 (Some("flags"), _) => {}
                 (Some("comment"), chain) if chain.rules.is_empty() => {}
                 (Some("..." | "…" | "chain" | "include"), _) => self.note_defect(lines, text),
-                _ => {
-                    let rule = rule::rule(text, &mut self.table, &mut self.facts);
-                    self.table[id].rules.push(rule);
-                }
+                _ => self.add_rule(id, text, lines),
             }
         }
         Some(())
+    }
+
+    /// At a chain's first rule, goes past the others too if all are as they were.
+    fn add_rule<'a>(&mut self, id: ChainId, text: &'a str, lines: &mut Lines<'a>) {
+        let (mut first, mut ahead) = (Some(text), *lines);
+        let comes_next = |rule: &Rule| {
+            let next = first.take().or_else(|| match within(&mut ahead, false)? {
+                Item::Statement(text, _) => Some(text),
+                _ => None,
+            });
+            next.is_some_and(|text| text == rule.text || one_line(text) == rule.text)
+        };
+        if self.earlier.is_some_and(|earlier| self.table.reuse_rules(id, earlier, comes_next)) {
+            *lines = ahead;
+            return;
+        }
+        let written_before = self.facts.written_sets.len();
+        let rule = rule::rule(text, &mut self.table, &mut self.facts);
+        self.table[id].rules.push(rule);
+        self.table[id].writes_sets |= self.facts.written_sets.len() > written_before;
     }
 
     fn set(&mut self, lines: &mut Lines<'_>, name: &str) -> Option<()> {
@@ -222,5 +256,5 @@ fn base(mut tokens: Tokens<'_>) -> Option<Base> {
     };
     let offset = tokens.rest.replace(' ', "");
     let priority = start.checked_add(if offset.is_empty() { 0 } else { offset.parse().ok()? })?;
-    Some(Base { hook, priority, nat, devices, drops: false, text: String::new(), counter: None })
+    Some(Base { hook, priority, nat, devices, drops: false, text: String::new(), counter: None, line: 0 })
 }

@@ -1,0 +1,46 @@
+//! A namespace's rules, each backend's as its own tool prints them.
+
+use crate::{DumpSource, DumpText};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Firewall {
+    pub dumps: Vec<Dump>,
+    /// Sources that are in use, or may be, and could not be read; each with the reason.
+    pub unread: Vec<(DumpSource, String)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Dump {
+    pub source: DumpSource,
+    pub text: DumpText,
+}
+
+impl Firewall {
+    /// The reason in a trace's first snapshot, where the probes did not wait for the rule tools.
+    pub const NOT_READ_YET: &str = "the rule tools had not printed them yet";
+    /// The reason in what a trace keeps from its live verdicts. No recording has it.
+    pub const NO_MEMORY: &str = "podpath was near its memory limit";
+
+    /// No rules at all. nftables stands for every backend, because it sees every packet.
+    pub fn unread(why: impl Into<String>) -> Self {
+        Self { dumps: Vec::new(), unread: vec![(DumpSource::Nftables, why.into())] }
+    }
+
+    /// The reason why only this table of iptables is unread.
+    pub fn of_table(table: &str, why: &str) -> String {
+        format!("table {table}: {why}")
+    }
+
+    pub fn is_unread_because(&self, why: &str) -> bool {
+        self.unread.iter().any(|(_, reason)| reason == why)
+    }
+
+    pub fn text_of(&self, source: DumpSource) -> Option<&DumpText> {
+        self.dumps.iter().find(|dump| dump.source == source).map(|dump| &dump.text)
+    }
+
+    /// The length of all dumps.
+    pub fn bytes(&self) -> usize {
+        self.dumps.iter().map(|dump| dump.text.bytes()).sum()
+    }
+}
