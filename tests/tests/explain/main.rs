@@ -2,6 +2,7 @@
 
 mod answers;
 mod by_objects;
+mod coverage;
 mod incomplete;
 mod limits;
 mod saved;

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{anyhow, bail, ensure};
 
 use super::model::Gap;
-use super::parse::{Dumps, NftTable, Run};
+use super::parse::{Dumps, NftTable, Run, excerpt};
 use super::saved::undo_mail_quoting;
 use super::{Backend, Family, HookPoint, Ruleset, Table, read_saved};
 
@@ -32,11 +32,23 @@ impl Ruleset {
     /// Each file may hold any of the dumps. `ipv6` is the version of the packet to be asked about.
     pub fn from_saved(files: &[SavedFile], ipv6: bool) -> anyhow::Result<Self> {
         let mut dumps = Dumps::default();
+        let mut failed = Vec::new();
         for file in files {
+            let found = dumps.found();
             dumps.read(&file.text, &file.name);
+            let message =
+                file.text.lines().map(str::trim).rfind(|line| !line.is_empty() && !line.starts_with('#'));
+            if let Some(message) = message.filter(|_| dumps.found() == found) {
+                let cause = message.rsplitn(3, ": ").take(2).map(str::len).sum::<usize>() + ": ".len();
+                let message = excerpt(message.get(message.len().saturating_sub(cause)..).unwrap_or(message));
+                failed.push(format!(
+                    "{} has no rules, only {message}. Any that it should have had are left out.",
+                    file.name
+                ));
+            }
         }
         refuse_without_rules(&dumps, files)?;
-        let Dumps { mut runs, nft, ipsets, defects, hidden, .. } = dumps;
+        let Dumps { mut runs, nft, ipsets, defects, hidden, listed, .. } = dumps;
         let mut ruleset = Self { ipsets: ipsets.into(), ..Self::default() };
         ruleset.gaps.extend(defects.into_iter().map(|defect| Gap::new(Family::Inet, defect)));
 
@@ -72,7 +84,19 @@ impl Ruleset {
                 format!("{place} is from `iptables -L`, which hides matches: run `{tool}-save`"),
             );
         }
+        for (family, name) in listed.iter().take(MAX_TABLES) {
+            if [Backend::Nftables, Backend::IptablesNft]
+                .iter()
+                .all(|&it| ruleset.table(it, *family, name).is_none())
+            {
+                let why = format!(
+                    "the dumps name the table {family} {name}, and lack its rules: save the whole output of `nft list ruleset`"
+                );
+                ruleset.gaps.push(Gap::new(*family, why));
+            }
+        }
         ruleset.note_missing_tables(ipv6, &doubts);
+        ruleset.premises.extend(failed);
         Ok(ruleset)
     }
 

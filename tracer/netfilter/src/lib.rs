@@ -28,5 +28,6 @@ pub use model::{Backend, Chain, Family, HookPoint, Rule, Ruleset, Table};
 pub use outcome::{Action, Decision, Ending, RejectWith, Replay, RuleRef, RuleStep, SeenPacket};
 pub use parse::routes::parse_routes;
 pub use query::{Query, Tracking, Way};
+pub use replay::{NatKind, Translation};
 pub use saved::{decode, read_saved};
 pub use steering::{MarkWrite, ObservedPass, SteeringRule, SteeringRules};

@@ -175,8 +175,10 @@ pub struct Chain {
     pub(super) base: Option<Box<Base>>,
     /// False where a rule jumps to it and the dump doesn't have it.
     pub(super) declared: bool,
-    /// One of its rules adds to a set, or deletes from one.
-    pub(super) writes_sets: bool,
+    /// For the block of an nftables `jump { }`: the chain and the index of the rule that it is written in.
+    pub(super) within: Option<(ChainId, usize)>,
+    /// Parsing one of its rules changes more than the chain: the rule writes to a set, or has such a block.
+    pub(super) reaches_outside: bool,
     /// For each rule, once one has been asked for.
     pub(super) identities: OnceLock<Box<[u64]>>,
 }

@@ -26,9 +26,9 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     ipsets: Vec<PathBuf>,
 
-    /// What `ip route` printed, or better `ip route show table all`; gives the devices
+    /// What `ip route` printed, or better `ip route show table all`, and `ip rule`; gives the devices
     #[arg(long, value_name = "FILE")]
-    routes: Option<PathBuf>,
+    routes: Vec<PathBuf>,
 
     /// What `kubectl get -A -o yaml` or `-o json` printed, for names and policies
     #[arg(long, value_name = "FILE")]
@@ -107,7 +107,7 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
 
     let files = args.ruleset.iter().chain(&args.ipsets).map(|path| SavedFile::read(path));
     let ruleset = Ruleset::from_saved(&files.collect::<anyhow::Result<Vec<_>>>()?, ipv6)?;
-    let routes = args.routes.as_deref().map(|path| routes(&SavedFile::read(path)?, ipv6)).transpose()?;
+    let routes = (!args.routes.is_empty()).then(|| routes(&args.routes, ipv6)).transpose()?;
     let objects = read_objects(&args.objects)?;
     let question = Question {
         proto: if args.proto.is_icmp() && ipv6 { Proto::ICMPV6 } else { args.proto },
@@ -145,12 +145,14 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     })
 }
 
-fn routes(file: &SavedFile, ipv6: bool) -> anyhow::Result<Snapshot> {
-    let host = parse_routes(&file.text).with_context(|| format!("cannot read {}", file.name))?;
+fn routes(paths: &[PathBuf], ipv6: bool) -> anyhow::Result<Snapshot> {
+    let files = paths.iter().map(|path| SavedFile::read(path).map(|file| (file.name, file.text)));
+    let (names, texts): (Vec<String>, Vec<String>) = files.collect::<anyhow::Result<_>>()?;
+    let name = names.join(" with ");
+    let host = parse_routes(&texts.join("\n")).with_context(|| format!("cannot read {name}"))?;
     ensure!(
         host.routes.iter().any(|route| route.destination.addr().is_ipv6() == ipv6),
-        "{} has no route of the packet's IP version; save the output of `ip route show table all`",
-        file.name
+        "{name} has no route of the packet's IP version; save the output of `ip route show table all`"
     );
     Ok(host)
 }

@@ -9,7 +9,7 @@ use podpath_analysis::diagnose::Explanation;
 use podpath_analysis::kubernetes::Objects;
 use podpath_analysis::policy::PolicyFix;
 use podpath_analysis::{Command, prose};
-use podpath_netfilter::{Action, Decision, Ending, RuleStep};
+use podpath_netfilter::{Decision, Ending, NatKind, Translation};
 
 /// Without `--verbose`: how many candidates of one result are shown.
 const MAX_CANDIDATES: usize = 4;
@@ -31,8 +31,8 @@ pub fn write(
     if let Some(with) = explanation.reject_with {
         printer.field("", Tone::Plain, &format!("The sender gets {with}."))?;
     }
-    if !verbose {
-        translations(&explanation.steps, printer)?;
+    for possible in explanation.nat.chunk_by(|a, b| a.what == b.what) {
+        translations(possible, verbose, printer)?;
     }
     if let Some(rule) = &explanation.rule {
         // An accepted packet goes on to further hooks after the rule.
@@ -95,17 +95,30 @@ fn headline(explanation: &Explanation, printer: &mut Printer<impl Write>) -> io:
     )
 }
 
-fn translations(steps: &[RuleStep], printer: &mut Printer<impl Write>) -> io::Result<()> {
-    for step in steps {
-        let (side, to) = match &step.action {
-            Action::Dnat(to) => ("destination", to),
-            Action::Snat(to) => ("source", to),
-            _ => continue,
-        };
-        let to = to.as_deref().unwrap_or("an address that the kernel picks");
-        printer.field("NAT", Tone::Plain, &format!("the {side} becomes {to} ({})", step.rule))?;
-    }
-    Ok(())
+/// All are of one kind, and only one happens.
+fn translations(
+    possible: &[Translation],
+    verbose: bool,
+    printer: &mut Printer<impl Write>,
+) -> io::Result<()> {
+    let side = if possible.iter().all(|it| it.what == NatKind::Dnat) { "destination" } else { "source" };
+    let clause = |Translation { to, rule, .. }: &Translation| match (to, rule) {
+        (_, None) => "stays as it is".to_owned(),
+        (Some(to), Some(rule)) => format!("becomes {to} ({rule})"),
+        (None, Some(rule)) => format!("becomes an address that the kernel picks ({rule})"),
+    };
+    let (rules, unchanged) = possible.split_at(possible.partition_point(|it| it.rule.is_some()));
+    let (shown, rest) = rules.split_at(if verbose { rules.len() } else { rules.len().min(MAX_CANDIDATES) });
+    let more =
+        (!rest.is_empty()).then(|| format!("becomes one of {} more, which --verbose lists", rest.len()));
+    let mut clauses = shown.iter().map(clause).chain(more).chain(unchanged.iter().map(clause));
+    let either = if possible.len() > 1 { "either " } else { "" };
+    printer.field(
+        "NAT",
+        Tone::Plain,
+        &format!("the {side} {either}{}", clauses.next().unwrap_or_default()),
+    )?;
+    clauses.try_for_each(|clause| printer.field("", Tone::Plain, &format!("or {clause}")))
 }
 
 fn candidates(explanation: &Explanation, verbose: bool, printer: &mut Printer<impl Write>) -> io::Result<()> {

@@ -23,7 +23,7 @@ pub use self::controller::Controller;
 pub use self::leftovers::without_backend;
 pub use self::member::Member;
 pub use self::overlap::{Certainty, move_subnet};
-pub use self::profile::{Profiles, calico_pools};
+pub use self::profile::{POD_BRIDGES, Profiles, calico_pools};
 pub use self::services::{Lag, ServiceView};
 pub use self::tunnel_ends::{Encapsulated, replace_fdb_entry};
 use crate::Finding;

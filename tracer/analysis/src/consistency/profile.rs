@@ -12,7 +12,7 @@ use podpath_recording::{
 };
 
 /// The bridges of flannel, kubenet and kube-router. Docker's or libvirt's looks the same, and has no pods.
-const POD_BRIDGES: [&str; 3] = ["cni0", "cbr0", "kube-bridge"];
+pub const POD_BRIDGES: [&str; 3] = ["cni0", "cbr0", "kube-bridge"];
 /// The protocol number that Felix gives its routes.
 const RTPROT_FELIX: u8 = 80;
 

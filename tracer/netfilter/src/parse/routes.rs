@@ -1,4 +1,4 @@
-//! What `ip route` prints, as a snapshot with the routes, their devices and the addresses that they show.
+//! What `ip route` and `ip rule` print, as a snapshot with the routes, their devices and the addresses that they show.
 
 use std::net::IpAddr;
 
@@ -6,15 +6,21 @@ use anyhow::ensure;
 use foldhash::HashMap;
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
+use super::routing_rules;
 use podpath_recording::{
     Address, IfIndex, Link, NextHop, Route, RouteKind, RoutingAction, RoutingRule, Section, Snapshot,
     TABLE_LOCAL, TABLE_MAIN,
 };
 
+const TABLE_DEFAULT: u32 = 253;
+/// Tables that are printed by name get numbers from here down.
+const NAMED_TABLES: u32 = u32::MAX;
+
 #[derive(Default)]
 struct Reader<'a> {
     host: Snapshot,
     devices: HashMap<&'a str, IfIndex>,
+    tables: HashMap<&'a str, u32>,
     /// The last route was an IPv6 one, which is all that says so of some default routes.
     ipv6: bool,
 }
@@ -24,7 +30,11 @@ pub fn parse_routes(text: &str) -> anyhow::Result<Snapshot> {
     let mut reader = Reader::default();
     // `ip -o` joins a route's lines with backslashes.
     for line in text.split(['\n', '\\']) {
-        reader.line(&line.split_whitespace().skip_while(|&word| word == ">").collect::<Vec<_>>());
+        let words: Vec<&str> = line.split_whitespace().skip_while(|&word| word == ">").collect();
+        match routing_rules::rule(&words, |name| reader.table(name)) {
+            Some(rule) => reader.host.routing_rules.push(rule),
+            None => drop(reader.line(&words)),
+        }
     }
     // The routes show only some of the addresses, and of a link only its name.
     let mut host = Snapshot { sections: [Section::Links, Section::Routes].into(), ..reader.host };
@@ -32,10 +42,13 @@ pub fn parse_routes(text: &str) -> anyhow::Result<Snapshot> {
         !host.routes.is_empty(),
         "there is no route in it; save the output of `ip route` (`ip -6 route` for IPv6)"
     );
-    // Which packets another table is for is in `ip rule`, so where one has a route, the answer is not known.
+    host.routing_rules = routing_rules::with_families(&host.routing_rules);
+    doubt_unlisted_tables(&mut host);
+    // Which packets another table is for is in `ip rule`. Without that, where one has a route, the answer is not known.
     let mut others: Vec<(bool, u32)> =
         host.routes.iter().map(|route| (route.destination.addr().is_ipv6(), route.table)).collect();
-    others.retain(|&(_, table)| table != TABLE_LOCAL && table != TABLE_MAIN);
+    let has_rules = |ipv6: bool| host.routing_rules.iter().any(|rule| rule.ipv6 == ipv6);
+    others.retain(|&(ipv6, table)| table != TABLE_LOCAL && table != TABLE_MAIN && !has_rules(ipv6));
     others.sort_unstable();
     others.dedup();
     for (ipv6, other) in others {
@@ -51,7 +64,32 @@ pub fn parse_routes(text: &str) -> anyhow::Result<Snapshot> {
     Ok(host)
 }
 
+/// Plain `ip route` lists only the main table. A rule that looks in another then leads to routes that are not known.
+fn doubt_unlisted_tables(host: &mut Snapshot) {
+    if host.routes.iter().any(|route| route.table == TABLE_LOCAL) {
+        return;
+    }
+    let mut listed: Vec<u32> = host.routes.iter().map(|route| route.table).collect();
+    listed.extend([TABLE_LOCAL, TABLE_MAIN, TABLE_DEFAULT]);
+    listed.sort_unstable();
+    for rule in &mut host.routing_rules {
+        if matches!(rule.action, RoutingAction::Table(table) if listed.binary_search(&table).is_err()) {
+            (rule.partial, rule.action) = (true, RoutingAction::Goto(rule.priority));
+        }
+    }
+}
+
 impl<'a> Reader<'a> {
+    fn table(&mut self, name: &'a str) -> u32 {
+        let unused = NAMED_TABLES - self.tables.len() as u32;
+        match name {
+            "local" => TABLE_LOCAL,
+            "main" => TABLE_MAIN,
+            "default" => TABLE_DEFAULT,
+            _ => name.parse().unwrap_or_else(|_| *self.tables.entry(name).or_insert(unused)),
+        }
+    }
+
     fn line(&mut self, words: &[&'a str]) -> Option<()> {
         let after = |key: &str| words.iter().skip_while(|word| **word != key).nth(1).copied();
         let (&first, rest) = words.split_first()?;
@@ -90,10 +128,9 @@ impl<'a> Reader<'a> {
         self.ipv6 = destination.addr().is_ipv6();
         let device = after("dev").map(|name| self.device(name));
         let table = match after("table") {
-            Some("local") => TABLE_LOCAL,
+            Some(name) => self.table(name),
             None if matches!(kind, RouteKind::Local | RouteKind::Broadcast) => TABLE_LOCAL,
-            None | Some("main") => TABLE_MAIN,
-            Some(other) => other.parse().unwrap_or(1),
+            None => TABLE_MAIN,
         };
         let own = if kind == RouteKind::Local { Some(destination.addr()) } else { source };
         if let Some(own) = own {

@@ -207,7 +207,7 @@ impl<'r> FinishedWalk<'r> {
         let mut depth = usize::MAX;
         let mut path = Vec::new();
         for taken in last_first.iter().skip_while(|taken| taken.place != place) {
-            if taken.depth < depth {
+            if taken.depth < depth && self.ruleset.chain_at(taken.place).within.is_none() {
                 depth = taken.depth;
                 path.push(self.ruleset.chain_at(taken.place).name.clone());
             }

@@ -10,15 +10,18 @@ mod matching;
 mod nat;
 mod packet;
 mod routing;
+mod translations;
 
 use std::cell::Cell;
 use std::net::SocketAddr;
 
 pub use ends::{FinishedWalk, WalkEnd};
+pub use translations::{NatKind, Translation};
 
 use self::ends::WalkEnds;
 use self::history::{Histories, History};
 use self::packet::{Endpoint, Packet, Walker};
+use self::translations::NatLog;
 use super::bits::{Bits, value_address};
 use super::identity::Place;
 use super::{Decision, HookPoint, Query, Replay, Ruleset, Tracking, Way};
@@ -50,6 +53,7 @@ struct Walk<'r> {
     ends: WalkEnds<'r>,
     /// Every destination that a packet left destination NAT with. The walkers merge where there are many.
     destinations: Vec<Endpoint>,
+    nat_log: NatLog,
     work: Cell<u64>,
     /// A reverse-path check was passed only because of [`Query::symmetric`].
     assumed_symmetry: Cell<bool>,
@@ -101,6 +105,7 @@ fn run_walk<'r>(ruleset: &'r Ruleset, query: &Query<'r>, dropped: bool) -> Walk<
         histories: Histories::default(),
         ends: WalkEnds::default(),
         destinations: Vec::new(),
+        nat_log: NatLog::default(),
         work: Cell::new(0),
         assumed_symmetry: Cell::new(false),
     };

@@ -125,6 +125,13 @@ impl<'r> Walk<'r> {
         after
     }
 
+    fn nat_side(&self) -> Side {
+        match self.hook {
+            HookPoint::Prerouting | HookPoint::Output => Side::Destination,
+            _ => Side::Source,
+        }
+    }
+
     fn nat_chains(&mut self, mut walkers: Pool) -> Pool {
         let mut translated = Pool::default();
         for group in self.chains_on(self.hook, true).chunk_by(|a, b| a.0 == b.0) {
@@ -135,8 +142,12 @@ impl<'r> Walk<'r> {
                 passed.accepted
             });
         }
-        if matches!(self.hook, HookPoint::Prerouting | HookPoint::Output) {
+        if self.nat_side() == Side::Destination {
             self.destinations.extend(walkers.0.iter().map(|walker| walker.packet.destination));
+        }
+        // Over `lo` a packet meets each kind twice, and only the first time counts.
+        if !walkers.0.is_empty() && !self.looped {
+            self.nat_log.note(self.nat_side(), None, None);
         }
         walkers.absorb(translated, &mut self.histories);
         walkers
@@ -172,10 +183,7 @@ impl<'r> Walk<'r> {
     }
 
     pub(super) fn translate(&mut self, at: At<'r>, to: &'r NatTo, mut walker: Walker, passed: &mut Passed) {
-        let side = match self.hook {
-            HookPoint::Prerouting | HookPoint::Output => Side::Destination,
-            _ => Side::Source,
-        };
+        let side = self.nat_side();
         let now = walker.packet.end(side).address;
         let (address, port) = match to {
             NatTo::Fixed { address, port } => (address.map_or(now, Span::bits), *port),
@@ -238,6 +246,7 @@ impl<'r> Walk<'r> {
             let port = to.port.exact().filter(|_| has_ports);
             port.map_or_else(|| address.to_string(), |port| SocketAddr::new(address, port as u16).to_string())
         });
+        self.nat_log.note(side, text.clone(), Some((at.place, self.hook)));
         let mut walker = moved(walker, side, to);
         self.step(
             &mut walker,

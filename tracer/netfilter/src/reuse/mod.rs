@@ -54,7 +54,7 @@ impl Table {
         earlier: &Self,
         comes_next: impl FnMut(&Rule) -> bool,
     ) -> bool {
-        let Some(known) = earlier.chains.get(id.0).filter(|it| !it.rules.is_empty() && !it.writes_sets)
+        let Some(known) = earlier.chains.get(id.0).filter(|it| !it.rules.is_empty() && !it.reaches_outside)
         else {
             return false;
         };

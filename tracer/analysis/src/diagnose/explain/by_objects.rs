@@ -43,9 +43,7 @@ pub fn add_denial(
     {
         return;
     }
-    let by_devices = Dataplane::named_by(question.input.into_iter().chain(question.output));
-    let enforcer = Enforcer::on_node(ruleset, question.routes)
-        .or((by_devices != Dataplane::Unknown).then_some(Enforcer::Program(by_devices)));
+    let enforcer = question.enforcer(ruleset);
     if explanation.result == Decision::Unknown && !matches!(enforcer, Some(Enforcer::Program(_))) {
         return;
     }
@@ -102,7 +100,7 @@ pub fn add_denial(
 }
 
 impl Explanation {
-    fn give_up(&mut self, reason: &str) {
+    pub(super) fn give_up(&mut self, reason: &str) {
         (self.result, self.rule) = (Decision::Unknown, None);
         self.summary = format!("There is no sure answer: {reason}.");
     }

@@ -1,6 +1,7 @@
 //! What saved rules do with one packet: replay's answer, and what the deciding rule stands for.
 
 mod by_objects;
+mod coverage;
 mod traversal;
 
 use std::net::IpAddr;
@@ -10,10 +11,13 @@ use serde::Serialize;
 use self::traversal::Traversal;
 use super::{Cause, Evidence, OneNode};
 use crate::kubernetes::Objects;
+use crate::policy::enforcer::{Dataplane, Enforcer};
 use crate::policy::reach::DecidedBy;
 use crate::policy::{self, DropContext, PolicyFix};
 use crate::{Finding, Fix};
-use podpath_netfilter::{Decision, Ending, Query, RejectWith, Replay, RuleRef, RuleStep, Ruleset, Tracking};
+use podpath_netfilter::{
+    Decision, Ending, NatKind, Query, RejectWith, Replay, RuleRef, RuleStep, Ruleset, Tracking, Translation,
+};
 use podpath_recording::{CtState, Mark, Proto, Snapshot, Tuple};
 
 const SYN: u8 = 0x02;
@@ -24,6 +28,9 @@ const MAX_DOUBTS: usize = 3;
 
 const IPVS: &str = "IPVS serves this address, and no dump shows which backend it chooses. The answer covers only \
                     the rules before IPVS. Run the command again with a backend's address in --to.";
+
+const SAME_DEVICE: &str = "The packet leaves by the device that it came in by. If that is a bridge, podpath assumes that \
+                           br_netfilter hands its packets to the rules, as Kubernetes requires.";
 
 /// The packet, as far as the user described it.
 #[derive(Clone, Copy, Debug)]
@@ -69,6 +76,9 @@ pub struct Explanation {
     pub omitted: usize,
     /// With candidates: the steps that they all start with.
     pub steps: Vec<RuleStep>,
+    /// All that NAT may do. A kind that has several entries does only one of them, and the files don't say which.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub nat: Vec<Translation>,
     /// What was assumed, each as a sentence.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub premises: Vec<String>,
@@ -86,7 +96,7 @@ fn is_zero(count: &usize) -> bool {
 }
 
 pub fn explain(ruleset: &Ruleset, question: &Question<'_>, objects: &Objects) -> Explanation {
-    let (traversals, premise) = traversal::possible(question);
+    let (traversals, premise) = traversal::possible(question, objects);
     let mut replay = replay(ruleset, question, &traversals);
     let is_settled = by_objects::settle(&mut replay, ruleset, question, objects);
     let certain = replay.certain();
@@ -96,7 +106,11 @@ pub fn explain(ruleset: &Ruleset, question: &Question<'_>, objects: &Objects) ->
         OneNode { node: None, ruleset, objects, packets: &packets, is_tunnel: false }.try_fix(finding);
     }
     let summary = summary(&replay, finding.as_ref());
-    let premises = premise.into_iter().chain(is_for_ipvs(&replay).then_some(IPVS));
+    let turns_back = traversals.iter().any(|traversal| traversal.turns_back(question));
+    let premises = premise
+        .into_iter()
+        .chain(is_for_ipvs(&replay).then_some(IPVS))
+        .chain(turns_back.then_some(SAME_DEVICE));
     let mut explanation = Explanation {
         schema: 1,
         result: replay.result,
@@ -113,6 +127,7 @@ pub fn explain(ruleset: &Ruleset, question: &Question<'_>, objects: &Objects) ->
         candidates: if certain.is_some() { Vec::new() } else { replay.endings.clone() },
         omitted: replay.omitted,
         steps: shared_steps(&replay.endings).to_vec(),
+        nat: translations(ruleset, question, &traversals),
         premises: premises.map(str::to_owned).chain(replay.premises.iter().cloned()).collect(),
         ways: traversals.iter().map(Traversal::to_string).collect(),
         ends: [question.from, question.to].map(|end| name(end, objects)),
@@ -125,6 +140,9 @@ pub fn explain(ruleset: &Ruleset, question: &Question<'_>, objects: &Objects) ->
         explanation.cause = Some(Cause::NoRoute);
     }
     by_objects::add_denial(&mut explanation, ruleset, question, objects);
+    if !is_for_ipvs(&replay) {
+        coverage::qualify(&mut explanation, ruleset, question, &traversals, objects);
+    }
     explanation
 }
 
@@ -151,6 +169,12 @@ impl<'a> Question<'a> {
     fn tuple(&self) -> Tuple {
         let ((src, sport), (dst, dport)) = (self.from, self.to);
         Tuple { proto: self.proto, src, sport: sport.unwrap_or(0), dst, dport: dport.unwrap_or(0) }
+    }
+
+    fn enforcer(&self, ruleset: &Ruleset) -> Option<Enforcer> {
+        let by_devices = Dataplane::named_by(self.input.into_iter().chain(self.output));
+        Enforcer::on_node(ruleset, self.routes)
+            .or((by_devices != Dataplane::Unknown).then_some(Enforcer::Program(by_devices)))
     }
 
     fn context(&self, ruleset: &'a Ruleset, ending: &'a Ending, objects: &'a Objects) -> DropContext<'a> {
@@ -223,6 +247,26 @@ fn replay<'a>(ruleset: &Ruleset, question: &Question<'a>, traversals: &[Traversa
     {
         all.result = first.result;
     }
+    all
+}
+
+/// Of all the traversals, without a kind that no rule applies.
+fn translations<'a>(
+    ruleset: &Ruleset,
+    question: &Question<'a>,
+    traversals: &[Traversal<'a>],
+) -> Vec<Translation> {
+    let mut all: Vec<Translation> = Vec::new();
+    for translation in
+        traversals.iter().flat_map(|traversal| ruleset.translations(&question.query(traversal)))
+    {
+        if !all.contains(&translation) {
+            all.push(translation);
+        }
+    }
+    let applied: Vec<NatKind> = all.iter().filter(|it| it.rule.is_some()).map(|it| it.what).collect();
+    all.retain(|it| applied.contains(&it.what));
+    all.sort_by_key(|it| (it.what, it.rule.is_none()));
     all
 }
 

@@ -4,6 +4,8 @@ use std::fmt;
 use std::net::IpAddr;
 
 use super::Question;
+use crate::consistency::POD_BRIDGES;
+use crate::kubernetes::Objects;
 use podpath_netfilter::Way;
 use podpath_recording::{RouteQuery, Snapshot, TABLE_LOCAL};
 
@@ -31,20 +33,39 @@ enum AddressLocation<'a> {
 }
 
 /// At least one, and with several a sentence that says why.
-pub fn possible<'a>(question: &Question<'a>) -> (Vec<Traversal<'a>>, Option<&'static str>) {
+pub fn possible<'a>(
+    question: &Question<'a>,
+    objects: &Objects,
+) -> (Vec<Traversal<'a>>, Option<&'static str>) {
     let (input, output) = (question.input, question.output);
     let by = |way, input| Traversal { way, input, output };
     let placed = |(address, _)| question.routes.map(|routes| locate(routes, address));
     let (source, destination) = (placed(question.from), placed(question.to));
+    // Plain `ip route` omits some of the node's own addresses, but the node has only one among its pods'.
+    let is_foreign = |(address, _), device: Option<&str>| {
+        objects.pod_at(address).is_some()
+            || question.routes.is_some_and(|routes| {
+                lists_own_addresses(routes) || device.is_some_and(|device| POD_BRIDGES.contains(&device))
+            })
+    };
     let traversals = match (input, output, source) {
         (Some(_), Some(_), _) => vec![by(Way::Forwarded, input)],
         (Some(_), None, _) => match destination {
-            Some(AddressLocation::Behind(device)) if device != input => vec![by(Way::Received, input)],
+            Some(AddressLocation::Own) => vec![by(Way::ToNode, input)],
+            Some(AddressLocation::Behind(device)) if device != input || is_foreign(question.to, device) => {
+                vec![by(Way::Received, input)]
+            }
+            Some(AddressLocation::Behind(_)) => vec![by(Way::ToNode, input), by(Way::Forwarded, input)],
+            _ if objects.pod_at(question.to.0).is_some() => vec![by(Way::Forwarded, input)],
             _ => vec![by(Way::ToNode, input)],
         },
-        (None, Some(_), Some(AddressLocation::Behind(device))) if device != output => {
-            vec![by(Way::Forwarded, device)]
+        (None, Some(_), Some(AddressLocation::Behind(device))) => {
+            match device != output || is_foreign(question.from, device) {
+                true => vec![by(Way::Forwarded, device)],
+                false => vec![by(Way::FromNode, None), by(Way::Forwarded, device)],
+            }
         }
+        (None, Some(_), None) if objects.pod_at(question.from.0).is_some() => vec![by(Way::Forwarded, None)],
         (None, Some(_), _) | (None, None, Some(AddressLocation::Own)) => vec![by(Way::FromNode, None)],
         (None, None, Some(AddressLocation::Behind(device))) => match destination {
             Some(AddressLocation::Unclear) => vec![by(Way::ToNode, device), by(Way::Forwarded, device)],
@@ -61,6 +82,10 @@ pub fn possible<'a>(question: &Question<'a>) -> (Vec<Traversal<'a>>, Option<&'st
     (traversals, premise)
 }
 
+fn lists_own_addresses(routes: &Snapshot) -> bool {
+    routes.routes.iter().any(|route| route.table == TABLE_LOCAL)
+}
+
 fn locate(routes: &Snapshot, address: IpAddr) -> AddressLocation<'_> {
     if routes.is_local(address) {
         return AddressLocation::Own;
@@ -71,8 +96,19 @@ fn locate(routes: &Snapshot, address: IpAddr) -> AddressLocation<'_> {
             let only = routes.link(first).filter(|_| devices.all(|other| other == first));
             AddressLocation::Behind(only.map(|link| link.name.as_str()))
         }
-        None if routes.routes.iter().any(|route| route.table == TABLE_LOCAL) => AddressLocation::Behind(None),
+        None if lists_own_addresses(routes) => AddressLocation::Behind(None),
         None => AddressLocation::Unclear,
+    }
+}
+
+impl Traversal<'_> {
+    /// Whether it is forwarded out of the device that it came in by.
+    pub fn turns_back(&self, question: &Question<'_>) -> bool {
+        let routed = || match locate(question.routes?, question.to.0) {
+            AddressLocation::Behind(device) => device,
+            _ => None,
+        };
+        self.input.is_some() && self.way != Way::ToNode && self.input == self.output.or_else(routed)
     }
 }
 

@@ -62,7 +62,7 @@ pub fn add(listing: &mut Listing, line: &str, mut counter: Option<u64>) -> bool 
     let id = listing.table.chain_id(chain);
     let chain = &mut listing.table[id];
     chain.declared = true;
-    chain.writes_sets |= listing.written_sets.len() > written_before;
+    chain.reaches_outside |= listing.written_sets.len() > written_before;
     comments.shrink_to_fit();
     chain.rules.push(Rule { text, comments, counter, ops: ops.into() });
     true

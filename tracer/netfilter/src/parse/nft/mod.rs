@@ -29,6 +29,17 @@ pub fn managed_table(line: &str) -> Option<&str> {
     Some(line.strip_prefix("# Warning: table ")?.split_once(" is managed by iptables-nft")?.0)
 }
 
+/// The family and the name, if the line is one of `nft list tables`.
+pub fn listed_table(line: &str) -> Option<(Family, &str)> {
+    let (family, name) = line.strip_prefix("table ")?.split_once(' ')?;
+    Some((family_named(family)?, unquoted(name))).filter(|_| !name.contains([' ', '{']))
+}
+
+fn family_named(name: &str) -> Option<Family> {
+    let families = [Family::Ip, Family::Ip6, Family::Inet, Family::Bridge, Family::Netdev, Family::Arp];
+    families.into_iter().find(|known| known.to_string() == name)
+}
+
 /// Whether a line outside any table belongs in one, or brings in rules from elsewhere.
 pub fn is_outside_table(line: &str) -> bool {
     let opens = line.contains('{') && ["chain ", "set ", "map "].iter().any(|start| line.starts_with(start));
@@ -51,8 +62,7 @@ fn opening(line: &str) -> Option<(Family, &str)> {
     let rest = line.strip_prefix("table ")?;
     let head = rest.get(..rest.bytes().take(MAX_HEAD).position(|byte| byte == b'{')?)?;
     let (family, name) = head.trim().split_once(' ').unwrap_or(("ip", head));
-    let families = [Family::Ip, Family::Ip6, Family::Inet, Family::Bridge, Family::Netdev, Family::Arp];
-    Some((families.into_iter().find(|known| known.to_string() == family)?, unquoted(name.trim())))
+    Some((family_named(family)?, unquoted(name.trim())))
 }
 
 /// `None`, with nothing read, where no table starts at the next line.
@@ -149,6 +159,7 @@ impl TableReader<'_> {
     fn chain(&mut self, lines: &mut Lines<'_>, name: &str) -> Option<()> {
         let id = self.table.chain_id(name);
         self.table[id].declared = true;
+        self.facts.chains = vec![id];
         while let Item::Statement(text, remark) = within(lines, false)? {
             // Older versions of nft show iptables' matches, and all that follows them, as a comment.
             let is_hidden =
@@ -202,7 +213,7 @@ impl TableReader<'_> {
         let written_before = self.facts.written_sets.len();
         let rule = rule::rule(text, &mut self.table, &mut self.facts);
         self.table[id].rules.push(rule);
-        self.table[id].writes_sets |= self.facts.written_sets.len() > written_before;
+        self.table[id].reaches_outside |= self.facts.written_sets.len() > written_before;
     }
 
     fn set(&mut self, lines: &mut Lines<'_>, name: &str) -> Option<()> {

@@ -2,12 +2,16 @@
 
 use super::elements::{Yields, verdict};
 use super::kind::Kind;
-use super::scan::{Tokens, one_line, unquoted};
+use super::scan::{Item, Tokens, next_item, one_line, unquoted};
 use crate::bits::Span;
+use crate::model::ChainId;
 use crate::op::{Field, Match, NatTo, Op, Side, Verdict};
-use crate::parse::lines::excerpt;
+use crate::parse::lines::{Lines, excerpt};
 use crate::parse::values;
 use crate::{RejectWith, Rule, Table};
+
+/// The kernel allows no deeper jumps.
+const MAX_BLOCK_DEPTH: usize = 16;
 
 /// What a rule tells about its table.
 #[derive(Default)]
@@ -16,6 +20,8 @@ pub struct TableFacts {
     pub written_sets: Vec<String>,
     /// A rule has a part that only iptables can show.
     pub hides_matches: bool,
+    /// The chain that is being read, and then each `jump { }` that the rule is in.
+    pub chains: Vec<ChainId>,
 }
 
 pub(super) struct Reader<'a, 't> {
@@ -65,10 +71,30 @@ pub fn rule(text: &str, table: &mut Table, facts: &mut TableFacts) -> Rule {
 }
 
 impl Reader<'_, '_> {
+    /// The rules in braces after `jump` or `goto`, as a chain of their own.
+    fn block(&mut self) -> Option<ChainId> {
+        let &outer = self.facts.chains.last().filter(|_| self.facts.chains.len() <= MAX_BLOCK_DEPTH)?;
+        let (mut lines, index) = (Lines::new(self.tokens.braces()?, ""), self.table[outer].rules.len());
+        let name = format!("{} {{{}}}", self.table[outer].name, index + 1);
+        let id = self.table.chain_id(&name);
+        self.table[outer].reaches_outside = true;
+        (self.table[id].declared, self.table[id].within) = (true, Some((outer, index)));
+        self.facts.chains.push(id);
+        while let Item::Statement(text, _) = next_item(&mut lines, false) {
+            if !text.is_empty() {
+                let inner = rule(text, self.table, self.facts);
+                self.table[id].rules.push(inner);
+            }
+        }
+        self.facts.chains.pop()
+    }
+
     fn statement(&mut self) -> Option<()> {
         let start = self.tokens;
         let unknown = |why: &'static str| Op::Match(Match::Unknown(why.into()));
         let op = match self.tokens.take()? {
+            "jump" if self.tokens.peek() == "{" => Op::Verdict(Verdict::Jump(self.block()?)),
+            "goto" if self.tokens.peek() == "{" => Op::Verdict(Verdict::Goto(self.block()?)),
             "accept" | "drop" | "continue" | "return" | "jump" | "goto" => {
                 self.tokens = start;
                 Op::Verdict(verdict(&mut self.tokens, self.table)?)
