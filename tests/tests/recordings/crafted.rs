@@ -38,7 +38,7 @@ fn bounded_report(file: &Path) -> Result<Finished> {
 fn assert_bounded(what: &str, first_count: usize, edit: impl Fn(Record, usize) -> Vec<Record>) -> Result<()> {
     let scratch = Scratch::new()?;
     let file = scratch.path().join("crafted.podpath");
-    for doubling in 0..6 {
+    for doubling in 0..8 {
         crafted(&file, |record| edit(record, first_count << doubling))?;
         let run = bounded_report(&file)?;
         if run.status.code() == Some(2) {
@@ -82,7 +82,7 @@ fn rules_and_members_by_the_hundred_thousand() -> Result<()> {
             "1 }\n}\n}\n",
         ),
     ] {
-        assert_bounded(repeated, 100_000, |record, count| {
+        assert_bounded(repeated, 25_000, |record, count| {
             let dump = Dump { source, text: format!("{start}{}{end}", repeated.repeat(count)).into() };
             in_node(record, |snapshot| snapshot.firewall.get_or_insert_default().dumps.push(dump.clone()))
         })?;

@@ -127,7 +127,7 @@ fn the_rules_are_too_many_for_the_memory_limit() -> Result<()> {
     let (b, file) = (pair.lab.at("b")?, pair.file("b.podpath"));
     let service =
         |port| format!("-A SERVICES -p tcp --dport {port} -m comment --comment service-{port} -j ACCEPT\n");
-    let services: String = (1..=40_000).map(service).collect();
+    let services: String = (1..=60_000).chain(1..=60_000).map(service).collect();
     let intruder = format!("-A FORWARD -p tcp --dport {OPEN} -m comment --comment intruder -j REJECT");
     b.feed(
         "iptables-legacy-restore",

@@ -37,18 +37,19 @@ fn the_probes_start_before_the_rules_are_read_and_a_verdict_waits_for_them() -> 
     let (b, file) = (pair.lab.at("b")?, pair.file("b.podpath"));
     b.run(&format!("iptables-nft -I {RULE}"))?;
     let podpath = with_tools(&[("iptables-nft-save", "until [ -e /run/go ]; do sleep 0.1; done")])?;
-    let trace = podpath.without_waiting_for_rules().trace(b, &["-w", &file])?;
+    let trace = trace_b(&podpath.without_waiting_for_rules(), &pair, &["-w", &file, "--stop-on-fault"])?;
     let sport = pair.call(OPEN, Seen::Refused)?;
     let is_late = |record: &serde_json::Value| {
         record["record"] == "tick" && record["time"].as_u64() > Some(4_000_000_000)
     };
-    eventually("the flow is over", || records(&file).is_ok_and(|all| all.iter().any(is_late)));
-    assert!(!trace.stdout()?.contains("not known"), "{}", trace.stdout()?);
+    eventually("the trace goes on long after the drop", || {
+        records(&file).is_ok_and(|all| all.iter().any(is_late))
+    });
 
     fs::write(in_run(&trace, "go"), "")?;
-    eventually("the verdict names the rule", || trace.stdout().is_ok_and(|said| said.contains("FORWARD")));
-    let run = trace.stop()?;
-    assert!(!run.stdout.contains("not known") && !run.stderr.contains("can't be read"), "{run:?}");
+    let run = trace.wait()?;
+    assert!(!run.stderr.contains("can't be read"), "{}", run.stderr);
+    assert_eq!(verdict(&run.json()?, sport)?["rule"]["text"], format!("-A {RULE}"));
     let report = plain().run(None, &["report", &file, "-o", "json"])?.json()?;
     assert_eq!(verdict(&report, sport)?["rule"]["text"], format!("-A {RULE}"));
     assert!(!verdict(&report, sport)?.to_string().contains("rules changed"), "{report:#}");
@@ -77,7 +78,7 @@ fn a_trace_that_ends_before_the_rules_are_read_says_so() -> Result<()> {
 fn a_rule_is_named_while_the_nat_table_keeps_changing() -> Result<()> {
     let pair = Pair::up()?;
     let b = pair.lab.at("b")?;
-    b.run(&format!("iptables-nft -I {RULE}; iptables-nft -t nat -N BUSY; iptables-nft -t nat -A BUSY"))?;
+    b.run(&format!("iptables-nft -I {RULE}\niptables-nft -t nat -N BUSY\niptables-nft -t nat -A BUSY"))?;
     let hangs =
         [("iptables-nft-save", "exec sleep 1000"), ("iptables-nft", "[ $2 != nat ] || exec sleep 1000")];
     let (podpath, file, is_done) = (with_tools(&hangs)?, pair.file("b.podpath"), AtomicBool::new(false));

@@ -237,7 +237,10 @@ impl Counters<'_> {
             Some((place, self.delta(identity).filter(|&delta| delta > 0)?))
         });
         let mut moved: Vec<(Place, u64)> = risen.collect();
-        moved.sort_by_key(|&(place, delta)| (std::cmp::Reverse(delta), place));
+        // A chain's number depends on which snapshots were parsed before.
+        moved.sort_by_key(|&(place, delta)| {
+            (std::cmp::Reverse(delta), place.table, &after.chain_at(place).name, place.rule)
+        });
         moved
             .into_iter()
             .map(move |(place, delta)| RuleRef { counter_delta: Some(delta), ..after.rule_ref(place, None) })

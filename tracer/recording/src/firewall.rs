@@ -18,6 +18,8 @@ pub struct Dump {
 impl Firewall {
     /// The reason in a trace's first snapshot, where the probes did not wait for the rule tools.
     pub const NOT_READ_YET: &str = "the rule tools had not printed them yet";
+    /// How the reason ends for a tool that was stopped with the trace.
+    pub const CUT_OFF: &str = "the trace ended first";
     /// The reason in what a trace keeps from its live verdicts. No recording has it.
     pub const NO_MEMORY: &str = "podpath was near its memory limit";
 
@@ -32,7 +34,12 @@ impl Firewall {
     }
 
     pub fn is_unread_because(&self, why: &str) -> bool {
-        self.unread.iter().any(|(_, reason)| reason == why)
+        self.unread.iter().any(|(_, reason)| reason.ends_with(why))
+    }
+
+    /// Whether a longer trace would have read more of them.
+    pub fn lacked_time(&self) -> bool {
+        self.is_unread_because(Self::NOT_READ_YET) || self.is_unread_because(Self::CUT_OFF)
     }
 
     pub fn text_of(&self, source: DumpSource) -> Option<&DumpText> {

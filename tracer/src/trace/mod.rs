@@ -28,10 +28,11 @@ use podpath_capture::probes::{Kernel, Links, Probes, kernel_release};
 use podpath_capture::scheduler::{Baseline, SnapshotScheduler, Urgency};
 use podpath_capture::snapshot::LocalNode;
 use podpath_capture::{Clock, heap};
-use podpath_recording::{Budget, End, Header, Record, Section, Snapshot, Time};
+use podpath_recording::{Budget, End, Firewall, Header, Record, Section, Snapshot, Time};
 
 /// How often the ring is read when little is in it, and the file flushed.
 const TICK: Duration = Duration::from_millis(100);
+const RULES_NOT_READ: &str = "The trace ended before this node's rules were read, so a verdict may not name its rule. Trace for longer.";
 
 pub struct TraceOptions {
     pub selectors: Selectors,
@@ -190,7 +191,7 @@ impl Trace {
         self.read(Time(u64::MAX));
         let Self { scheduler, mut sink, probes, mut awaits_rules, .. } = self;
         drop(probes);
-        let mut lacks_rules = false;
+        let (mut lacks_rules, had_rules) = (false, !awaits_rules);
         for snapshot in scheduler.finish() {
             lacks_rules |= snapshot.has(Section::Counters) && !snapshot.has(Section::Firewall);
             if snapshot.host_device.is_none()
@@ -202,10 +203,8 @@ impl Trace {
             sink.push(Record::Snapshot(Arc::new(snapshot)));
         }
         if awaits_rules {
-            render::warn(
-                "The trace ended before this node's rules were read, so no verdict names one. Trace for longer.",
-            );
-        } else if lacks_rules {
+            render::warn(RULES_NOT_READ);
+        } else if lacks_rules && had_rules {
             render::warn(
                 "The rule tools were too slow for a last snapshot, so a verdict may not name its rule.",
             );
@@ -214,9 +213,15 @@ impl Trace {
     }
 }
 
+/// A sentence for each backend that the node's first reading of rules lacks.
 fn unread_rules(snapshot: &Snapshot) -> impl Iterator<Item = String> {
     snapshot.firewall.iter().flat_map(|firewall| &firewall.unread).map(|(_, why)| {
-        format!("Some rules can't be read, so podpath may not be able to name the rule behind a drop: {why}.")
+        match why.ends_with(Firewall::CUT_OFF) {
+            true => RULES_NOT_READ.to_owned(),
+            false => format!(
+                "Some rules can't be read, so podpath may not be able to name the rule behind a drop: {why}."
+            ),
+        }
     })
 }
 

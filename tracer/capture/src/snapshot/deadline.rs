@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::nftables;
+use podpath_recording::Firewall;
 
 pub const KEPT_CHANGING: &str = "the rules kept changing while it read them";
 
@@ -44,7 +45,7 @@ impl Deadline {
         static HAS_SAID: AtomicBool = AtomicBool::new(false);
         let (waited, limit) = (self.began.elapsed(), TIME_LIMIT.as_secs());
         if self.cutoff.has_passed() {
-            return Err(io::Error::other("the trace ended first"));
+            return Err(io::Error::other(Firewall::CUT_OFF));
         }
         if waited >= TIME_LIMIT {
             return Err(io::Error::other(format!("it did not finish within {limit} s")));

@@ -130,7 +130,7 @@ pub fn find_unnamed(case: &Case<'_>) -> Option<Finding> {
             (Some(rules), _) if rules.is_unread_because(Firewall::NO_MEMORY) => Fix::next_step(
                 "Record the trace with -w, and run `podpath report` on that file on a machine with more memory.",
             ),
-            (Some(rules), _) if rules.is_unread_because(Firewall::NOT_READ_YET) => {
+            (Some(rules), _) if rules.lacked_time() => {
                 Fix::next_step("Trace for longer, so that podpath can read this node's rules.")
             }
             (Some(_), _) => {
