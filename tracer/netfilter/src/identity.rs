@@ -68,7 +68,11 @@ impl Ruleset {
         places.filter_map(|&place| Some((place, self.table_at(place), self.chain_at(place).base.as_deref()?)))
     }
 
-    pub(super) fn rule_ref(&self, place: Place, hook: Option<HookPoint>) -> RuleRef {
+    /// A rule within a `jump { }` has no place that nft could be told, so the rule around it is named.
+    pub(super) fn rule_ref(&self, mut place: Place, hook: Option<HookPoint>) -> RuleRef {
+        while let Some((chain, index)) = self.chain_at(place).within {
+            place = Place { chain, rule: Some(index), ..place };
+        }
         let (table, chain, rule) = (self.table_at(place), self.chain_at(place), self.rule_at(place));
         let policy = || chain.base.as_ref().map(|base| base.text.clone()).unwrap_or_default();
         RuleRef {
@@ -233,7 +237,10 @@ impl Counters<'_> {
             Some((place, self.delta(identity).filter(|&delta| delta > 0)?))
         });
         let mut moved: Vec<(Place, u64)> = risen.collect();
-        moved.sort_by_key(|&(place, delta)| (std::cmp::Reverse(delta), place));
+        // A chain's number depends on which snapshots were parsed before.
+        moved.sort_by_key(|&(place, delta)| {
+            (std::cmp::Reverse(delta), place.table, &after.chain_at(place).name, place.rule)
+        });
         moved
             .into_iter()
             .map(move |(place, delta)| RuleRef { counter_delta: Some(delta), ..after.rule_ref(place, None) })
