@@ -3,19 +3,21 @@
 use std::fs;
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
+use nix::sys::signal::Signal;
 use podpath_lab::{Backend, Cluster, Lab, Pod, Proxy, Recording, Wiring};
 use podpath_tests::load::{knock, paced};
 use podpath_tests::pair::{list, plain};
 use podpath_tests::usage::Usage;
 
 use crate::big_rules::{BACKENDS, BigRules, SERVICE_PORT, address, service_address};
-use crate::report::run;
+use crate::report::{run, timed};
 use crate::table::{Sample, Table};
 
 const RULES: u32 = 100_000;
@@ -36,6 +38,9 @@ const NODES: [(&str, Backend, u32); 4] = [
     ("iptables-legacy with twice the rules", Backend::Legacy, 2 * RULES),
 ];
 
+/// The traces end one at a time, because each then reads its rules.
+static ENDING: Mutex<()> = Mutex::new(());
+
 struct Traced {
     /// Each second's.
     resident: Vec<f64>,
@@ -44,6 +49,8 @@ struct Traced {
     bytes_a_minute: f64,
     /// How many drops had their own rule named while the trace ran, and how many there were.
     named: (usize, usize),
+    /// The seconds from a signal to the exit.
+    ending: f64,
     file: PathBuf,
 }
 
@@ -68,7 +75,8 @@ pub fn measure(minutes: u32, keep: Option<&Path>, table: &mut Table) -> Result<(
         );
         let began = Instant::now() - Duration::from_secs_f64(ready);
         recordings.push((recording, began));
-        thread::sleep(Duration::from_secs(2));
+        // Until it has read its rules.
+        thread::sleep(Duration::from_secs(3));
     }
     let traced = thread::scope(|scope| {
         let each = labs.iter().zip(nodes).zip(recordings);
@@ -107,9 +115,10 @@ fn lab(backend: Backend) -> Result<Lab> {
     (cluster.backend, cluster.proxy) = (backend, Proxy::None);
     cluster.nodes[0].block.v4 = IpNet::new(Ipv4Addr::new(10, 42, 2, 0).into(), 23)?;
     let lab = Lab::up((0..PODS).fold(cluster, |cluster, number| cluster.pod(Pod::new(&pod(number), "a"))))?;
-    let via = lab.ip("b")?;
-    let routes = (0..ROUTES)
-        .map(|number| format!("route add {}/26 via {via}\n", address([10, 128, 0, 0], number * 64)));
+    let routes = (0..ROUTES).map(|number| {
+        let block = address([10, 128, 0, 0], number * 64);
+        format!("route add {block}/26 via {block} dev {} onlink\n", Wiring::CALICO.tunnel.v4)
+    });
     lab.at("a")?.ip(&format!("route add blackhole {BACKENDS}\n{}", routes.collect::<String>()))?;
     Ok(lab)
 }
@@ -170,7 +179,7 @@ fn while_busy(name: &str, lab: &Lab, rules: &BigRules<'_>, table: &mut Table) ->
 fn trace(
     lab: &Lab,
     mut rules: BigRules<'_>,
-    recording: Recording,
+    mut recording: Recording,
     began: Instant,
     seconds: u32,
 ) -> Result<Traced> {
@@ -190,7 +199,11 @@ fn trace(
     })?;
     let share_of_core = usage.time_with_children()?.as_secs_f64() / began.elapsed().as_secs_f64();
     let peak = usage.peak_mib()?;
+    let _alone = ENDING.lock();
+    let signalled = Instant::now();
+    recording.traces[0].signal(Signal::SIGINT)?;
     let (file, named) = finish(recording)?;
+    let ending = signalled.elapsed().as_secs_f64();
     // The first snapshot is the largest step.
     let first = sizes.iter().scan(0, |last, &size| Some(size - std::mem::replace(last, size))).max();
     let later = fs::metadata(&file)?.len() - first.unwrap_or(0);
@@ -200,12 +213,13 @@ fn trace(
         share_of_core,
         bytes_a_minute: later as f64 * 60.0 / f64::from(seconds),
         named,
+        ending,
         file,
     })
 }
 
 fn show(name: &str, minutes: u32, traced: &Traced, table: &mut Table) -> Result<()> {
-    let Traced { resident, peak, share_of_core, bytes_a_minute, named: (named, all), file } = traced;
+    let Traced { resident, peak, share_of_core, bytes_a_minute, named: (named, all), ending, file } = traced;
     let quarters: Vec<f64> =
         resident.chunks(resident.len() / 4).map(|part| Sample(part.into()).median()).collect();
     let shown: Vec<String> = quarters.iter().map(|mib| format!("{mib:.0}")).collect();
@@ -234,7 +248,8 @@ fn show(name: &str, minutes: u32, traced: &Traced, table: &mut Table) -> Result<
         "under 5%",
         *share_of_core < 0.05,
     );
-    let (seconds, mib) = crate::report::timed(3, || run("report", &[file]))?;
+    table.goal("… from a signal to its exit", format_args!("{ending:.1} s"), "under 5 s", *ending < 5.0);
+    let (seconds, mib) = timed(3, || run("report", &[file]))?;
     table.goal(
         "… `report` on that recording",
         format_args!("{}, {mib:.0} MiB", seconds.show(2, " s")),

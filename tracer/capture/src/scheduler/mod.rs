@@ -158,7 +158,7 @@ impl SnapshotScheduler {
     }
 
     /// The snapshots that are still on their way, and then the last ones.
-    pub fn finish(self) -> impl Iterator<Item = Snapshot> {
+    pub fn finish(self) -> Vec<Snapshot> {
         let Self { shared, readers, taken, running, topology, mut read_in_full } = self;
         drop(running);
         for thread in readers.map(SnapshotReader::stop).into_iter().chain([topology]) {
@@ -167,8 +167,14 @@ impl SnapshotScheduler {
         }
         shared.set_pods(shared.node.pods());
         let own = read_in_full.take(&shared.node.netns());
-        taken
-            .into_iter()
-            .chain(own.into_iter().chain(read_in_full).filter_map(move |netns| shared.full_snapshot(netns)))
+        let read = |netns| shared.full_snapshot(netns);
+        let mut last: Vec<Snapshot> = taken.into_iter().collect();
+        thread::scope(|scope| {
+            let pods = read_in_full.into_iter().take_while(|_| !shared.node.is_cut_off());
+            let pods = scope.spawn(|| pods.filter_map(read).collect::<Vec<_>>());
+            last.extend(own.and_then(read));
+            last.extend(pods.join().unwrap_or_default());
+        });
+        last
     }
 }

@@ -97,6 +97,11 @@ impl LocalNode {
         self
     }
 
+    /// Whether the time for last snapshots is up.
+    pub fn is_cut_off(&self) -> bool {
+        self.tools.cutoff.has_passed()
+    }
+
     /// The kubelet's name for this node where that can be learned, or else the hostname.
     pub fn name(&self) -> String {
         Kubelet::find(self.netns).node_name().map_or_else(kubelet::hostname, |node| node.name)
@@ -238,7 +243,7 @@ impl LocalNode {
                     None => snapshot.set_firewall(Firewall::unread(Firewall::NOT_READ_YET)),
                     // Half of the rules would hide an earlier snapshot that has them all.
                     Some(Ok(firewall))
-                        if self.tools.cutoff.has_passed()
+                        if self.is_cut_off()
                             && !firewall.unread.is_empty()
                             && (had_rules || firewall.dumps.is_empty()) =>
                     {
