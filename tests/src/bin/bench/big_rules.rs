@@ -118,7 +118,18 @@ impl<'a> BigRules<'a> {
                  -I PREROUTING -j KUBE-SERVICES\nCOMMIT\n"
             ))?;
         }
-        loaded.add_services(rules / RULES_FOR_EACH).map(|()| loaded)
+        loaded.add_many_services(rules / RULES_FOR_EACH).map(|()| loaded)
+    }
+
+    /// With `--noflush`, iptables-nft takes minutes for what it loads in seconds as a whole table.
+    fn add_many_services(&mut self, count: u32) -> Result<()> {
+        if self.backend != Backend::Nft {
+            return self.add_services(count);
+        }
+        let table = self.node.run("iptables-nft-save -t nat")?;
+        let table = table.replace("COMMIT\n", &(iptables_services(0..count)? + "COMMIT\n"));
+        self.services = count;
+        self.node.feed("iptables-nft-restore", &[""; 0], &table).map(drop)
     }
 
     /// In one commit.
