@@ -11,6 +11,8 @@ mod filter;
 mod headers;
 mod prefilter;
 mod released;
+mod relocation;
+mod scope;
 mod settings;
 mod tuple;
 
@@ -20,5 +22,7 @@ pub use filter::{Column, Tables};
 pub use headers::{Class, Walk, Window};
 pub use prefilter::{Prefilter, Role};
 pub use released::Sieve;
+pub use relocation::SkbField;
+pub use scope::NetnsBit;
 pub use settings::{ABSENT, Access, Layout, Settings};
 pub use tuple::{Tuple, mix, proto};

@@ -1,4 +1,4 @@
-//! A coarse filter for IPv4, which rules out most unrelated packets with six loads, and never one that matches.
+//! A coarse filter for IPv4, which rules out most unrelated packets with two to six loads, and never one that matches.
 //!
 //! One table is indexed by each 16-bit half of an address, and by a port, in the packet's byte order. Selectors
 //! fall into two groups, those that name a port and those that don't, and each group has a bit for each role.
@@ -55,6 +55,15 @@ impl Prefilter {
         };
         let (sport, dport) = (self.at(sport), self.at(dport));
         (end(src, sport) | end(dst, dport)) & GROUPS != 0 && (sport | dport) & EITHER_PORT != 0
+    }
+
+    /// Zero if the ports alone rule a packet out. It takes two of the loads of [`Self::passes`], and no branch.
+    #[inline(always)]
+    pub fn by_ports(&self, sport: u16, dport: u16) -> u64 {
+        const EITHER_GROUP: u64 = GROUPS << Role::Port as u8;
+        let ports = self.at(sport) | self.at(dport);
+        // The sum carries into the next bit, which is `EITHER_PORT`, if a group's bit is set.
+        ((ports & EITHER_GROUP) + EITHER_GROUP) & ports & EITHER_PORT
     }
 
     #[inline(always)]

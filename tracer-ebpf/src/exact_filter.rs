@@ -4,7 +4,7 @@
 use podpath_common::{Kind, Tuple, proto};
 
 use crate::followed;
-use crate::kernel::{filter, peek};
+use crate::kernel::{filter, peek, settings};
 use crate::skb::{ETH_IPV4, ETH_IPV6, IPV4, PLAIN_IPV4, Skb, Span, UDP, VXLAN_AND_ETHERNET, high};
 
 const IPV6: usize = 40;
@@ -29,7 +29,7 @@ pub fn may_match(skb: Skb, kind: Kind) -> bool {
 /// A function of its own, so that its stack is free again for `record`: a chain of calls gets 512 bytes.
 #[inline(never)]
 fn headers_may_match(start: usize, linear: isize) -> bool {
-    let span = Span { start, linear };
+    let span = Span { start, linear, access: settings().access };
     match classify(span) {
         Relevance::Unrelated => false,
         Relevance::MayMatch => true,

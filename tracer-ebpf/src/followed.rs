@@ -28,10 +28,16 @@ fn pair(tuple: &Tuple) -> u32 {
     if tuple.family == Tuple::IPV4 { tuple.src[0] ^ tuple.dst[0] } else { tuple.src[3] ^ tuple.dst[3] }
 }
 
+/// Zero if the pair has had no followed flow.
+#[inline(always)]
+pub fn by_pair(pair: u32) -> u64 {
+    // SAFETY: the index is within the array, and a byte can't be torn.
+    unsafe { mark(pair).read_volatile().into() }
+}
+
 #[inline(always)]
 pub fn may_contain(pair: u32) -> bool {
-    // SAFETY: the index is within the array, and a byte can't be torn.
-    unsafe { mark(pair).read_volatile() != 0 }
+    by_pair(pair) != 0
 }
 
 /// A packet without ports, such as a later fragment, is matched by its addresses only.
@@ -57,6 +63,6 @@ pub fn add(tuple: &Tuple) {
     if tuple.proto != proto::TCP {
         remember(tuple.pair_key());
     }
-    // SAFETY: as in `may_contain`.
+    // SAFETY: as in `by_pair`.
     unsafe { mark(pair(tuple)).write_volatile(1) }
 }

@@ -4,7 +4,7 @@ use core::arch::asm;
 use core::mem::MaybeUninit;
 
 use aya_ebpf::helpers::generated::bpf_probe_read_kernel;
-use podpath_common::{ABSENT, Access, Layout, Prefilter, Settings, Tables};
+use podpath_common::{ABSENT, Layout, Prefilter, Settings, Tables};
 
 #[unsafe(no_mangle)]
 static SETTINGS: Settings = Settings::UNSET;
@@ -61,6 +61,14 @@ pub fn hide_from_verifier(value: u64) -> u64 {
     value ^ unsafe { (&raw const ZERO).read_volatile() }
 }
 
+/// Ends the probe if `value` is zero. The compiler gives a function one exit, at its end, and a jump there costs
+/// a taken branch and another line of code to fetch. Only for code that is inlined into the probe itself.
+#[inline(always)]
+pub fn exit_if_zero(value: u64) {
+    // SAFETY: a probe has no destructors to run, and the verifier refuses an exit that leaks anything.
+    unsafe { asm!("if {0} != 0 goto +2", "r0 = 0", "exit", in(reg) value, options(nostack)) };
+}
+
 /// Adds to a counter that other CPUs, or an interrupt, may be adding to.
 #[inline(always)]
 pub fn add(counter: *mut u64, amount: u64) {
@@ -73,6 +81,7 @@ pub trait Plain: Copy {}
 impl Plain for u8 {}
 impl Plain for u16 {}
 impl Plain for u32 {}
+impl Plain for u64 {}
 impl Plain for usize {}
 impl Plain for podpath_common::Tuple {}
 impl<const N: usize> Plain for [u64; N] {}
@@ -99,18 +108,6 @@ pub fn copy(to: *mut u8, length: usize, from: usize) -> bool {
 #[inline(always)]
 pub fn peek_field<T: Plain + Default>(base: usize, offset: u32) -> T {
     if offset == ABSENT || base == 0 { T::default() } else { peek(base + offset as usize) }
-}
-
-/// A field that userspace knows to exist, behind a valid pointer whose type the verifier knows.
-#[inline(always)]
-pub fn field<T: Plain>(base: usize, offset: u32) -> T {
-    let address = base + offset as usize;
-    if settings().access >= Access::Fields { load(address) } else { peek(address) }
-}
-
-#[inline(always)]
-pub fn optional_field<T: Plain + Default>(base: usize, offset: u32) -> T {
-    if offset == ABSENT { T::default() } else { field(base, offset) }
 }
 
 #[inline(always)]

@@ -14,6 +14,7 @@ mod hooks;
 mod kernel;
 mod record;
 mod ring;
+mod scope;
 mod skb;
 
 use aya_ebpf::macros::btf_tracepoint;
@@ -27,14 +28,14 @@ use crate::skb::Skb;
 /// Without this probe, nothing is seen to arrive. Every kernel with BTF has the tracepoint.
 #[btf_tracepoint(function = "netif_receive_skb")]
 fn podpath_receive(context: BtfTracePointContext) -> i32 {
-    fast_path::observe(Skb::new(context.arg(0)), Kind::Receive);
+    fast_path::observe(context.arg(0), Kind::Receive);
     0
 }
 
 /// Without this probe, nothing is seen to leave. Every kernel with BTF has the tracepoint.
 #[btf_tracepoint(function = "net_dev_queue")]
 fn podpath_send(context: BtfTracePointContext) -> i32 {
-    fast_path::observe(Skb::new(context.arg(0)), Kind::Transmit);
+    fast_path::observe(context.arg(0), Kind::Transmit);
     0
 }
 

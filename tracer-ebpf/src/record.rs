@@ -3,18 +3,14 @@
 
 use aya_ebpf::helpers::generated::bpf_ktime_get_ns;
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::{HashMap, PerCpuArray};
+use aya_ebpf::maps::PerCpuArray;
 use aya_log_ebpf::debug;
 use podpath_common::{Kind, Lost, MAX_HEADERS, Rate, RawEvent, Tuple, Walk, mix};
 
 use crate::kernel::{copy, filter, layout, opaque, peek, settings};
 use crate::ring::{self, Entry};
 use crate::skb::Skb;
-use crate::{budget, followed, hooks};
-
-/// The pods' network namespaces. Userspace keeps it up to date.
-#[map]
-static PODS: HashMap<u32, u8> = HashMap::with_max_entries(8 << 10, 0);
+use crate::{budget, followed, hooks, scope};
 
 /// Older kernels let a probe interrupt itself, so each has two of these on every CPU.
 #[map]
@@ -50,11 +46,6 @@ impl ProbeArgs {
     }
 }
 
-#[inline(always)]
-pub fn is_in_scope(netns: u32) -> bool {
-    netns == settings().netns || PODS.get_ptr(netns).is_some()
-}
-
 #[inline(never)]
 pub fn record(skb: Skb, args: &ProbeArgs) {
     let (netns, device) = match args.kind {
@@ -62,7 +53,7 @@ pub fn record(skb: Skb, args: &ProbeArgs) {
         Kind::Drop => skb.netns_and_device_at_drop(),
         Kind::HookEntry | Kind::HookVerdict => (args.netns, skb.device_index()),
     };
-    if !is_in_scope(netns) {
+    if !scope::contains(netns) {
         return;
     }
     let Some((slot, claimed)) = claim(args.kind) else { return ring::count(Lost::Recursion) };

@@ -290,6 +290,8 @@ mod tests {
                     let [src, dst] = [src, dst].map(|address| u32::from_le_bytes(address.octets()));
                     let passes = sieve.passes(src, dst, tuple.sport.to_be(), tuple.dport.to_be());
                     assert!(passes || !filter.matches(tuple), "the sieve holds back {tuple:?} of {filter:?}");
+                    let by_ports = sieve.by_ports(tuple.sport.to_be(), tuple.dport.to_be());
+                    assert!(by_ports != 0 || !passes, "the ports hold back {tuple:?} of {filter:?}");
                     sifted += usize::from(!passes);
                 }
             }

@@ -11,6 +11,7 @@ use podpath_common::{ABSENT, Access, Layout, Prefilter, Settings, Tables};
 use super::btf::{DROP, HOOK_FUNCTION, KernelTypes, RECEIVE, SEND};
 use super::filter::Compiled;
 use super::links::Link;
+use super::relocate::relocated;
 use podpath_recording::{Features, NetnsId};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("probes.bpf.o");
@@ -19,6 +20,8 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("probes.bpf.o");
 const RING_BYTES: u32 = 8 << 20;
 const HOOK_CALLS: u32 = 2048;
 pub const DROP_PROGRAM: &str = "podpath_drop";
+/// Where this variable is set, packets are read by helper calls on every kernel. It is for tests and the benchmark.
+const FORCE_HELPER_READS: &str = "PODPATH_HELPER_READS";
 
 pub struct LoadOptions<'a> {
     pub types: &'a KernelTypes,
@@ -69,13 +72,15 @@ pub fn load(options: &LoadOptions<'_>) -> Result<Loaded> {
         .map_max_entries("HOOK_CALLS", hook_calls)
         .map_max_entries("HOOK_ARGUMENTS", hook_calls);
     let btf = options.types.for_aya()?;
+    let object = relocated(OBJECT, &options.types.layout);
     let mut attempt = |settings| {
-        let ebpf = loader.override_global("SETTINGS", settings, true).load(OBJECT)?;
-        anyhow::Ok(LoadAttempt { links: Vec::new(), ebpf, btf: &btf, types: options.types })
+        let ebpf = loader.override_global("SETTINGS", settings, true).load(&object)?;
+        let &Plain(Settings { access, .. }) = settings;
+        anyhow::Ok(LoadAttempt { links: Vec::new(), ebpf, access, btf: &btf, types: options.types })
     };
 
     // Only the verifier knows which reads it allows. Use the cheapest kind that it accepts.
-    let mut current = attempt(packet)?;
+    let mut current = attempt(if std::env::var_os(FORCE_HELPER_READS).is_some() { fields } else { packet })?;
     let mut outcomes = current.load_tracepoints(false);
     for (slower, is_last) in [(fields, false), (helper, true)] {
         if outcomes.iter().any(|outcome| matches!(outcome, Err(Failure::Refused(_)))) {
@@ -93,6 +98,8 @@ pub fn load(options: &LoadOptions<'_>) -> Result<Loaded> {
             hooks = Some(Ok(()));
         }
     }
+    let reads = if current.access == Access::Packet { "direct loads" } else { "helper calls" };
+    log::info!("the probes read packets by {reads}");
     current.finish(outcomes, hooks)
 }
 
@@ -152,6 +159,7 @@ type LoadResult = Result<(), Failure>;
 struct LoadAttempt<'a> {
     links: Vec<Link>,
     ebpf: Ebpf,
+    access: Access,
     btf: &'a Btf,
     types: &'a KernelTypes,
 }

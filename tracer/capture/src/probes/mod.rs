@@ -5,15 +5,16 @@ mod decode;
 mod filter;
 mod links;
 mod load;
+mod relocate;
 mod requirements;
+mod scope;
 mod sites;
 
-use std::collections::BTreeSet;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use anyhow::{Context, Result};
 use aya::Ebpf;
-use aya::maps::{HashMap, Map, MapData, MapError, PerCpuArray, RingBuf};
+use aya::maps::{Map, MapData, MapError, PerCpuArray, RingBuf};
 use aya::programs::Program;
 use aya_log::EbpfLogger;
 use podpath_common::Lost;
@@ -23,6 +24,7 @@ use tokio::io::unix::AsyncFd;
 use self::btf::KernelTypes;
 pub use self::links::Links;
 pub use self::requirements::kernel_release;
+pub use self::scope::Scope;
 use self::sites::Sites;
 use super::{Clock, heap};
 use podpath_recording::{Features, Filter, Loss, LossKind, NetnsId, Record, Time};
@@ -73,24 +75,6 @@ pub struct Probes {
     pub limits: Vec<String>,
 }
 
-/// The pods' namespaces that the probes record, besides the node's own.
-pub struct Scope {
-    map: HashMap<MapData, u32, u8>,
-    members: BTreeSet<NetnsId>,
-}
-
-impl Scope {
-    pub fn set(&mut self, members: BTreeSet<NetnsId>) {
-        let added = members.difference(&self.members).map(|netns| self.map.insert(netns.0, 1, 0));
-        let mut results: Vec<_> = added.collect();
-        results.extend(self.members.difference(&members).map(|netns| self.map.remove(&netns.0)));
-        if let Some(error) = results.into_iter().find_map(Result::err) {
-            log::warn!("cannot tell the probes which pods to record: {error}");
-        }
-        self.members = members;
-    }
-}
-
 impl Probes {
     /// Until the scope is set, only `netns` is recorded. The probes stay attached as long as `links` holds them.
     pub fn attach(
@@ -114,7 +98,7 @@ impl Probes {
         }
         // Before the ring is mapped, so that the two are never resident together.
         heap::release_free_pages();
-        let scope = Scope { map: take(&mut ebpf, "PODS")?, members: BTreeSet::new() };
+        let scope = Scope::new(take(&mut ebpf, "PODS")?, take(&mut ebpf, "POD_BITS")?);
         let probes = Self {
             ring: take(&mut ebpf, "EVENTS")?,
             lost: take(&mut ebpf, "LOST")?,
