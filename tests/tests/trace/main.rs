@@ -1,6 +1,7 @@
 //! `podpath trace` with real probes: its live verdicts, long traces, overload, odd packets and odd kernels.
 
 mod guest;
+mod helper_reads;
 mod kernels;
 mod live;
 mod logging;

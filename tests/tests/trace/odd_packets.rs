@@ -4,7 +4,7 @@ use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result};
 use nix::sys::socket::{MsgFlags, sendto};
-use podpath_lab::{Netns, Scratch, Tools};
+use podpath_lab::{Netns, Podpath, Scratch, Tools};
 use podpath_tests::pair::records;
 use socket2::{Domain, Socket, Type};
 
@@ -95,11 +95,15 @@ impl Frame {
 
 /// Sends the frames from one end of a veth to the other, and gives the events of their arrival.
 fn arrivals(frames: &[Frame]) -> Result<Vec<Value>> {
+    arrivals_by(&plain(), frames)
+}
+
+fn arrivals_by(podpath: &Podpath, frames: &[Frame]) -> Result<Vec<Value>> {
     let (node, scratch) = (Netns::new(&Tools::default())?, Scratch::new()?);
     node.ip("link add near up type veth peer name far\nlink set far up\n")?;
     node.settle()?;
     let file = scratch.path().join("odd.podpath");
-    let trace = plain().trace(&node, &["--port", &TRACED.to_string(), "-w", &file.to_string_lossy()])?;
+    let trace = podpath.trace(&node, &["--port", &TRACED.to_string(), "-w", &file.to_string_lossy()])?;
     node.enter(|| {
         let socket = Socket::new(Domain::PACKET, Type::RAW, None)?;
         let mut links = nix::ifaddrs::getifaddrs()?.filter(|link| link.interface_name == "near");
@@ -148,6 +152,17 @@ fn odd_packets_are_matched_by_their_innermost_port_and_recorded_to_the_end_of_th
         assert_eq!(packet["payload"], PAYLOAD.len(), "{what}");
     }
     assert_eq!(events.len(), odd(TRACED).len(), "{events:#?}");
+    Ok(())
+}
+
+#[test]
+fn helper_reads_record_the_same_of_odd_packets() -> Result<()> {
+    let frames: Vec<Frame> =
+        [odd(TRACED + 1), odd(TRACED)].concat().into_iter().map(|(_, frame)| frame).collect();
+    let events = arrivals_by(&helper_reads::by_helper_reads(), &frames)?;
+    let recorded: Vec<_> = events.iter().map(|event| event["headers"].clone()).collect();
+    let sent: Vec<_> = odd(TRACED).into_iter().map(|(_, frame)| hex::encode(frame.headers)).collect();
+    assert_eq!(recorded, sent);
     Ok(())
 }
 
