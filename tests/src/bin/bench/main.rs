@@ -5,6 +5,7 @@ mod check;
 mod connections;
 mod memory;
 mod policy;
+mod printed_pod;
 mod pwru;
 mod report;
 mod round_trip;

@@ -7,8 +7,10 @@ use std::path::Path;
 
 use anyhow::Result;
 use podpath_lab::Scratch;
+use podpath_tests::usage::MIB;
 use serde_json::{Value, json};
 
+use crate::printed_pod;
 use crate::report::run;
 use crate::table::{Sample, Table};
 
@@ -54,11 +56,35 @@ pub fn measure(keep: Option<&Path>, table: &mut Table) -> Result<()> {
             seconds.median() < goal && peak < 500.0,
         );
     }
+    read_whole_pods(&save("whole-pods.json", &mut with_whole_pods())?, cases[0].1, table)?;
     let yaml = folder.join("cluster.yaml");
     write_yaml_list(&yaml, self::cluster())?;
     let (took, mib) = run("can-reach", &[&["--objects", &yaml.display().to_string()], cases[0].1].concat())?;
     table.note("… one question, with the objects in YAML", format_args!("{took:.2} s, {mib:.0} MiB"));
     Ok(())
+}
+
+fn read_whole_pods(file: &str, question: &[&str], table: &mut Table) -> Result<()> {
+    let ask = |_| run("can-reach", &[&["--objects", file], question].concat());
+    let (seconds, peaks): (Vec<_>, Vec<_>) = (0..RUNS).map(ask).collect::<Result<_>>()?;
+    let (seconds, peak) = (Sample(seconds), peaks.into_iter().fold(0.0, f64::max));
+    let size = fs::metadata(file)?.len() as f64 / MIB;
+    table.goal(
+        &format!("… one question, with every field that a running pod has: {size:.0} MiB of JSON"),
+        format_args!("{}, {peak:.0} MiB", seconds.show(2, " s")),
+        "under 4 s",
+        seconds.median() < 4.0,
+    );
+    Ok(())
+}
+
+fn with_whole_pods() -> impl Iterator<Item = Value> {
+    cluster().enumerate().map(|(number, mut object)| {
+        if object["kind"] == "Pod" {
+            printed_pod::fill_in(&mut object, number);
+        }
+        object
+    })
 }
 
 fn write_yaml_list(path: &Path, objects: impl Iterator<Item = Value>) -> Result<()> {
