@@ -35,6 +35,11 @@ impl Usage {
         Ok((Duration::from_nanos(total("run_time_ns")), total("run_cnt")))
     }
 
+    /// The kernel's ids of its BPF programs.
+    pub fn program_ids(self) -> Result<Vec<u64>> {
+        Ok(self.objects("prog_id")?.iter().filter_map(|info| number(info, "prog_id")).collect())
+    }
+
     /// The time that its living threads have spent on a processor.
     pub fn processor_time(self) -> Result<Duration> {
         let threads = fs::read_dir(format!("/proc/{}/task", self.0))?.flatten();

@@ -22,6 +22,13 @@ impl Sample {
         format!("{median:.decimals$}{unit} ({low:.decimals$} to {high:.decimals$})")
     }
 
+    /// The median, and how far the true one may be from it: half of its 95% confidence interval, by ranks.
+    pub fn show_with_error(&self, decimals: usize, unit: &str) -> String {
+        let reach = (0.98 / (self.0.len() as f64).sqrt()).min(0.5);
+        let error = (self.quantile(0.5 + reach) - self.quantile(0.5 - reach)) / 2.0;
+        format!("{:.decimals$}{unit} ± {error:.decimals$}", self.median())
+    }
+
     fn quantile(&self, share: f64) -> f64 {
         let mut sorted = self.0.clone();
         sorted.sort_by(f64::total_cmp);

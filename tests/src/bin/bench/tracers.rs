@@ -5,19 +5,23 @@
 
 use std::fs::File;
 use std::net::SocketAddr;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use aya::programs::BtfTracePoint;
+use aya::maps::{Array, HashMap, Map, MapData, MapInfo};
 use aya::programs::tp_btf::BtfTracePointLink;
+use aya::programs::{BtfTracePoint, ProgramInfo, loaded_programs};
 use aya::{Btf, Ebpf, EbpfLoader};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use podpath_lab::{Lab, Trace, patience};
+use podpath_common::NetnsBit;
+use podpath_lab::{Lab, Netns, Podpath, Trace, patience};
 use podpath_tests::pair::plain;
+use podpath_tests::usage::Usage;
 use rand::seq::SliceRandom;
 
 use crate::table::Sample;
@@ -27,6 +31,7 @@ pub const NODES: [&str; 2] = ["a", "b"];
 pub const TRACED: u16 = 5201;
 /// Traffic to the same pod, so that no filter can rule it out by its address alone.
 pub const UNRELATED: u16 = 5202;
+const TRACEPOINTS: [&str; 3] = ["netif_receive_skb", "net_dev_queue", "kfree_skb"];
 
 /// Measures each candidate once a round, in a new order each time.
 pub fn take_turns<C: Copy, const N: usize>(
@@ -64,9 +69,13 @@ pub fn on_one_core<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T
 
 /// Traces the watched port on one node, into `NODE.podpath` in the lab's folder.
 pub fn podpath(lab: &Lab, node: &str) -> Result<Trace> {
+    trace(&plain(), lab, node)
+}
+
+fn trace(podpath: &Podpath, lab: &Lab, node: &str) -> Result<Trace> {
     let target = SocketAddr::new(lab.ip("web")?, TRACED).to_string();
     let file = lab.scratch().path().join(format!("{node}.podpath"));
-    plain().trace(lab.at(node)?, &["--to", &target, "--force", "-w", &file.to_string_lossy()])
+    podpath.trace(lab.at(node)?, &["--to", &target, "--force", "-w", &file.to_string_lossy()])
 }
 
 /// The same in the language of tcpdump and pwru.
@@ -111,6 +120,49 @@ impl Drop for Peer {
     }
 }
 
+/// The probes of a podpath that has ended, with their maps as it left them. A trace takes too long to start for
+/// turns of milliseconds, so the benchmark attaches these itself. Nothing reads their ring.
+pub struct Probes {
+    programs: Vec<BtfTracePoint>,
+    pub has_direct_loads: bool,
+}
+
+impl Probes {
+    pub fn of(podpath: Podpath, lab: &Lab, node: &str) -> Result<Self> {
+        let trace = trace(&podpath.env("PODPATH_LOG", "info"), lab, node)?;
+        let ids = Usage(trace.id()).program_ids()?;
+        let own = loaded_programs().flatten().filter(|program| ids.contains(&program.id().into()));
+        // SAFETY: without `--hooks`, podpath loads no other kind of tracing program.
+        let open =
+            |program: ProgramInfo| unsafe { BtfTracePoint::from_program_info(program, "podpath".into()) };
+        let programs = own.map(open).collect::<Result<Vec<_>, _>>()?;
+        let said = trace.stop()?.with_verdicts()?.stderr;
+        ensure!(programs.len() == TRACEPOINTS.len(), "podpath has {} probes: {said}", programs.len());
+        Ok(Self { programs, has_direct_loads: said.contains("by direct loads") })
+    }
+
+    /// Adds a namespace to those that they record.
+    pub fn record_too(&self, place: &Netns) -> Result<()> {
+        let netns =
+            place.enter(|| Ok(u32::try_from(std::fs::metadata("/proc/thread-self/ns/net")?.ino())?))?;
+        HashMap::<_, u32, u8>::try_from(Map::HashMap(self.map("PODS")?))?.insert(netns, 1, 0)?;
+        let mut bitmap = Array::<_, u64>::try_from(Map::Array(self.map("POD_BITS")?))?;
+        let NetnsBit { word, mask } = NetnsBit::of(netns);
+        Ok(bitmap.set(word, bitmap.get(&word, 0)? | mask, 0)?)
+    }
+
+    fn map(&self, name: &str) -> Result<MapData> {
+        let mut ids =
+            self.programs.iter().filter_map(|program| program.info().ok()?.map_ids().ok()?).flatten();
+        let id = ids.find(|&id| MapInfo::from_id(id).is_ok_and(|map| map.name_as_str() == Some(name)));
+        Ok(MapData::from_id(id.with_context(|| format!("the probes have no map {name}"))?)?)
+    }
+
+    pub fn attach(&mut self) -> Result<Vec<BtfTracePointLink>> {
+        self.programs.iter_mut().map(attach).collect()
+    }
+}
+
 /// An empty program for each of podpath's tracepoints: the least that any tracer can cost.
 pub struct Floor(Vec<Ebpf>);
 
@@ -127,21 +179,17 @@ impl Floor {
             empty_program(&mut ebpf)?.load(tracepoint, &btf)?;
             Ok(ebpf)
         };
-        ["netif_receive_skb", "net_dev_queue", "kfree_skb"]
-            .map(load)
-            .into_iter()
-            .collect::<Result<_>>()
-            .map(Self)
+        TRACEPOINTS.map(load).into_iter().collect::<Result<_>>().map(Self)
     }
 
     pub fn attach(&mut self) -> Result<Vec<BtfTracePointLink>> {
-        let attach = |ebpf| {
-            let program = empty_program(ebpf)?;
-            let link = program.attach()?;
-            Ok(program.take_link(link)?)
-        };
-        self.0.iter_mut().map(attach).collect()
+        self.0.iter_mut().map(|ebpf| attach(empty_program(ebpf)?)).collect()
     }
+}
+
+fn attach(program: &mut BtfTracePoint) -> Result<BtfTracePointLink> {
+    let link = program.attach()?;
+    Ok(program.take_link(link)?)
 }
 
 fn empty_program(ebpf: &mut Ebpf) -> Result<&mut BtfTracePoint> {
