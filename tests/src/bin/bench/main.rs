@@ -8,6 +8,7 @@ mod connections;
 mod denied;
 mod memory;
 mod policy;
+mod printed_pod;
 mod pwru;
 mod report;
 mod round_trip;
