@@ -62,9 +62,14 @@ impl DumpText {
         self.0.iter().any(|block| block.lines.contains(part))
     }
 
-    /// Whether the two differ at most in their counters.
-    pub fn has_lines_of(&self, other: &Self) -> bool {
-        self.0.iter().map(|block| &block.lines).eq(other.0.iter().map(|block| &block.lines))
+    /// For each of [`Self::lines`] that has this in it, that line and all after it.
+    pub fn lines_from<'a>(&'a self, part: &'a str) -> impl Iterator<Item = impl Iterator<Item = &'a str>> {
+        let blocks = self.0.iter().enumerate().filter(move |(_, block)| block.lines.contains(part));
+        blocks.flat_map(move |(index, block)| {
+            let found = block.lines.lines().enumerate().filter(move |(_, line)| line.contains(part));
+            found
+                .map(move |(skipped, _)| self.0[index..].iter().flat_map(|it| it.lines.lines()).skip(skipped))
+        })
     }
 
     /// As `to_string`, without the spare capacity that it would leave.

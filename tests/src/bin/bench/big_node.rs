@@ -189,7 +189,7 @@ fn trace(
         send_drops(lab, second)?;
         let calls = second * SERVICE_CALLS_A_SECOND..(second + 1) * SERVICE_CALLS_A_SECOND;
         let mut services = calls.map(|call| service_address(call * 37 % rules.services));
-        lab.at(&pod(second))?.enter(|| services.try_for_each(|to| knock(0, (to, SERVICE_PORT)).map(drop)))?;
+        lab.at("a")?.enter(|| services.try_for_each(|to| knock(0, (to, SERVICE_PORT)).map(drop)))?;
         if second % NEW_SERVICE_EVERY == NEW_SERVICE_EVERY - 1 {
             rules.add_services(1)?;
         }

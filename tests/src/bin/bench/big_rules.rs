@@ -101,6 +101,7 @@ impl<'a> BigRules<'a> {
             loaded.commit(&format!(
                 "table ip kube-proxy {{\nchain mark-for-masquerade {{\nmeta mark set meta mark | 0x4000\n}}\n\
                  map service-ips {{\ntype ipv4_addr . inet_proto . inet_service : verdict\n}}\n\
+                 chain nat-output {{\ntype nat hook output priority -100\nip daddr . meta l4proto . th dport vmap @service-ips\n}}\n\
                  chain nat-prerouting {{\ntype nat hook prerouting priority dstnat\n\
                  ip daddr . meta l4proto . th dport vmap @service-ips\n}}\n}}\n\
                  table ip wall {{\nset banned {{\ntype ipv4_addr\nelements = {{ {} }}\n}}\n\
@@ -115,7 +116,7 @@ impl<'a> BigRules<'a> {
             loaded.commit(&format!(
                 "*filter\n{drops}-I FORWARD -m set --match-set banned src -j DROP\nCOMMIT\n\
                  *nat\n:KUBE-SERVICES -\n:KUBE-MARK-MASQ -\n-A KUBE-MARK-MASQ -j MARK --or-mark 0x4000\n\
-                 -I PREROUTING -j KUBE-SERVICES\nCOMMIT\n"
+                 -I PREROUTING -j KUBE-SERVICES\n-I OUTPUT -j KUBE-SERVICES\nCOMMIT\n"
             ))?;
         }
         loaded.add_many_services(rules / RULES_FOR_EACH).map(|()| loaded)

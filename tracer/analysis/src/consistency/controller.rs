@@ -50,7 +50,9 @@ impl Member<'_> {
 
     pub(super) fn has_flannel_rules(&self) -> bool {
         let mut dumps = self.state.firewall.iter().flat_map(|firewall| &firewall.dumps);
-        dumps.any(|dump| dump.text.contains(":FLANNEL-") || dump.text.contains("table ip flannel-"))
+        *self.profile.has_flannel_rules.get_or_init(|| {
+            dumps.any(|dump| dump.text.contains(":FLANNEL-") || dump.text.contains("table ip flannel-"))
+        })
     }
 }
 

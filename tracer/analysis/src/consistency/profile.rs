@@ -25,6 +25,7 @@ pub struct Profile {
     /// The ranges that start with the address of its tunnel, as flannel's do.
     pub tunnel_ranges: Vec<IpNet>,
     pub(super) service_rules: OnceCell<ServiceRules>,
+    pub(super) has_flannel_rules: OnceCell<bool>,
 }
 
 #[derive(Default)]
@@ -60,7 +61,7 @@ impl Profile {
             tunnel_ranges: addresses_on(state, |link| link.tunnel.is_some())
                 .filter_map(|own| tunnel_range(state, own))
                 .collect(),
-            service_rules: OnceCell::new(),
+            ..Self::default()
         }
     }
 }
@@ -109,25 +110,21 @@ fn tunnel_range(state: &Snapshot, own: &Address) -> Option<IpNet> {
 pub fn calico_pools(state: &Snapshot) -> Vec<IpNet> {
     let mut pools = Vec::new();
     for dump in state.firewall.iter().flat_map(|firewall| &firewall.dumps) {
-        let listing;
-        let lists: Vec<&str> = match dump.source {
-            DumpSource::Ipset => {
-                members_of_pool_sets(dump.text.lines().filter_map(|it| it.strip_prefix("add ")))
-            }
-            DumpSource::Nftables => {
-                listing = dump.text.printed();
-                members_of_pool_sets(listing.split("\tset "))
-            }
-            _ => continue,
-        };
-        let words = lists.iter().flat_map(|list| list.split([' ', '\t', '\n', ',']));
-        pools.extend(words.filter_map(|word| word.parse::<IpNet>().ok()));
+        if !matches!(dump.source, DumpSource::Ipset | DumpSource::Nftables) {
+            continue;
+        }
+        for mut lines in dump.text.lines_from("-pools ") {
+            let members: Vec<&str> =
+                match lines.next().unwrap_or_default().trim().splitn(3, ' ').collect::<Vec<_>>()[..] {
+                    ["add", name, member] if is_pool_set(name) => vec![member],
+                    ["set", name, _] if is_pool_set(name) => {
+                        lines.take_while(|line| line.trim() != "}").collect()
+                    }
+                    _ => continue,
+                };
+            let words = members.iter().flat_map(|line| line.split([' ', '\t', ',']));
+            pools.extend(words.filter_map(|word| word.parse::<IpNet>().ok()));
+        }
     }
     pools
-}
-
-/// Each text starts with a set's name. In nftables, its members end with the first closing brace.
-fn members_of_pool_sets<'t>(texts: impl Iterator<Item = &'t str>) -> Vec<&'t str> {
-    let sets = texts.filter_map(|text| text.split_once(' ')).filter(|(name, _)| is_pool_set(name));
-    sets.filter_map(|(_, rest)| rest.split('}').next()).collect()
 }

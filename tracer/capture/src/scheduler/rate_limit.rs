@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 pub enum Share {
     /// A tenth, after four reads at once.
     Usual,
-    /// A fortieth, and two more reads at once only if they are urgent.
+    /// A sixtieth, and two more reads at once only if they are urgent.
     Small,
 }
 
@@ -40,7 +40,7 @@ impl RateLimit {
     pub fn count(&mut self, began: Instant, ended: Instant, share: Share) {
         let (divisor, spare_reads) = match share {
             Share::Usual => (10, [3, 3]),
-            Share::Small => (40, [0, 2]),
+            Share::Small => (60, [0, 2]),
         };
         let cost_of_read = self.interval.max((ended - began) * divisor);
         self.paid_at = self.paid_at.max(began) + cost_of_read;
@@ -73,7 +73,10 @@ mod tests {
 
     #[test]
     fn only_urgent_reads_of_large_rules_come_in_a_burst() {
-        assert_eq!(readings_in_a_minute(Duration::from_secs(1), Share::Small, RateLimit::next), 2);
-        assert_eq!(readings_in_a_minute(Duration::from_secs(1), Share::Small, RateLimit::next_urgent), 2 + 2);
+        assert_eq!(readings_in_a_minute(Duration::from_millis(600), Share::Small, RateLimit::next), 2);
+        assert_eq!(
+            readings_in_a_minute(Duration::from_millis(600), Share::Small, RateLimit::next_urgent),
+            2 + 2
+        );
     }
 }

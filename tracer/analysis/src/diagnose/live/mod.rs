@@ -63,6 +63,8 @@ struct Watch {
     pause: Duration,
     told: Option<(Outcome, Option<Cause>)>,
     has_told_rule: bool,
+    /// Its last event when a verdict last named a rule. Looking again tells nothing new unless it goes on.
+    explained_up_to: Option<Time>,
     /// Where it was last dropped, and when that kind of drop began.
     dropped: Option<(NetnsId, Time)>,
     /// It is not judged before this time, or the next snapshot.
@@ -133,6 +135,7 @@ impl Live {
                 pause: FIRST_LOOK,
                 told: None,
                 has_told_rule: false,
+                explained_up_to: None,
                 dropped: None,
                 held_until: Time(0),
                 handed: None,
@@ -347,7 +350,12 @@ impl Live {
         let (now, watch) = (self.now(), self.watches.get_mut(&id)?);
         watch.next_look = now.plus(watch.pause);
         watch.pause = (watch.pause * 2).min(SLOWEST_LOOK);
-        let report = self.judge(self.tracker.leg(id)?)?;
+        let leg = self.tracker.leg(id)?;
+        if watch.explained_up_to == Some(leg.last) {
+            return None;
+        }
+        let report = self.judge(leg)?;
+        self.watches.get_mut(&id)?.explained_up_to = report.verdict.rule.as_ref().map(|_| leg.last);
         if self.hold(id, &report) { None } else { self.tell(id, report) }
     }
 
