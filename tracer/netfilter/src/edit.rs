@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::identity::{Derived, words_hash};
+use super::identity::words_hash;
+use super::op::Op;
 use super::{Backend, Chain, Family, RuleRef, Ruleset, Table, parse};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -58,7 +59,14 @@ impl RuleEdit {
                 let at =
                     position.map_or(Some(table[id].rules.len()), |position| index(&table[id], position))?;
                 let rule = parse::rule(table, &self.chain, text)?;
+                let may_jump = rule.ops.iter().any(|op| match op {
+                    Op::Verdict(verdict) => verdict.target().is_some(),
+                    other => matches!(other, Op::VerdictMap(..)),
+                });
                 table[id].rules.insert(at, rule);
+                if may_jump {
+                    table.check_nesting().ok()?;
+                }
             }
             EditAction::Delete { position: Some(position) } => {
                 let at = index(&table[id], *position).filter(|&at| at < table[id].rules.len())?;
@@ -66,7 +74,7 @@ impl RuleEdit {
             }
             EditAction::Delete { position: None } => table[id].base.as_mut()?.drops = false,
         }
-        table.check_nesting().ok()
+        Some(())
     }
 }
 
@@ -80,7 +88,7 @@ impl Ruleset {
             edit.apply(Arc::make_mut(table))?;
         }
         let (ipsets, gaps, premises) = (self.ipsets.clone(), self.gaps.clone(), self.premises.clone());
-        Some(Self { tables, ipsets, gaps, premises, derived: Derived::default() })
+        Some(Self { tables, ipsets, gaps, premises, derived: self.derived.for_edited_copy() })
     }
 
     /// Whether it has this rule, or this policy, of another snapshot of the same namespace.

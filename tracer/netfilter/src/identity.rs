@@ -28,6 +28,13 @@ pub struct Derived {
     drop_counts: OnceLock<HashMap<u64, (Place, u64)>>,
 }
 
+impl Derived {
+    /// No edit adds a base chain, or takes one away.
+    pub fn for_edited_copy(&self) -> Self {
+        Self { base_chains: self.base_chains.clone(), ..Self::default() }
+    }
+}
+
 impl Ruleset {
     pub(super) fn table_at(&self, place: Place) -> &Table {
         &self.tables[place.table]

@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use super::identity::Derived;
 use super::op::{Op, Verdict};
+use super::replay::Shortcuts;
 use super::set::{IpSet, Set};
 use super::{Decision, Ending, RuleRef};
 use podpath_recording::Hook;
@@ -181,6 +182,7 @@ pub struct Chain {
     pub(super) reaches_outside: bool,
     /// For each rule, once one has been asked for.
     pub(super) identities: OnceLock<Box<[u64]>>,
+    pub(super) shortcuts: OnceLock<Box<Shortcuts>>,
 }
 
 /// What makes a chain a base chain.
@@ -324,6 +326,7 @@ impl std::ops::IndexMut<ChainId> for Table {
     fn index_mut(&mut self, id: ChainId) -> &mut Chain {
         let chain = Arc::make_mut(&mut self.chains[id.0]);
         chain.identities.take();
+        chain.shortcuts.take();
         chain
     }
 }

@@ -84,6 +84,19 @@ impl Snapshot {
     }
 }
 
+impl Route {
+    /// As `IpNet::contains`, in a few instructions: a look-up asks each of a node's thousands of routes.
+    #[inline]
+    pub fn covers(&self, address: IpAddr) -> bool {
+        let shared_bits = match (self.destination.addr(), address) {
+            (IpAddr::V4(own), IpAddr::V4(other)) => (own.to_bits() ^ other.to_bits()).leading_zeros(),
+            (IpAddr::V6(own), IpAddr::V6(other)) => (own.to_bits() ^ other.to_bits()).leading_zeros(),
+            _ => return false,
+        };
+        shared_bits >= self.destination.prefix_len().into()
+    }
+}
+
 impl RoutingRule {
     /// Whether it is one of the kernel's own three, at whatever priority.
     pub fn is_default(&self) -> bool {
@@ -105,16 +118,14 @@ impl<'a> RoutingTables<'a> {
         address.is_loopback()
             || addresses.iter().any(|own| own.net.addr() == address)
             || self.routes.iter().any(|route| {
-                route.table == TABLE_LOCAL
-                    && route.kind == RouteKind::Local
-                    && route.destination.contains(&address)
+                route.table == TABLE_LOCAL && route.kind == RouteKind::Local && route.covers(address)
             })
     }
 
     pub fn best_route(self, table: u32, dst: IpAddr) -> Option<&'a Route> {
         self.routes
             .iter()
-            .filter(|route| route.table == table && route.destination.contains(&dst))
+            .filter(|route| route.table == table && route.covers(dst))
             .min_by_key(|route| (std::cmp::Reverse(route.destination.prefix_len()), route.metric))
     }
 

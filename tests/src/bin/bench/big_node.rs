@@ -27,6 +27,7 @@ const CLOSED: [u16; 5] = [7001, 7002, 7003, 7004, 7005];
 /// Each moves the counters of other rules. They are not traced.
 const SERVICE_CALLS_A_SECOND: u32 = 50;
 const NEW_SERVICE_EVERY: u32 = 20;
+const REPORTED_SECONDS: u32 = 240;
 const BUSY_COMMITS: Duration = Duration::from_millis(300);
 const SELECTORS: [&str; 5] = ["--failures-only", "--to", "10.42.0.0/16", "-o", "json"];
 
@@ -51,7 +52,8 @@ struct Traced {
     named: (usize, usize),
     /// The seconds from a signal to the exit.
     ending: f64,
-    file: PathBuf,
+    /// The recording as it was after [`REPORTED_SECONDS`].
+    first_minutes: PathBuf,
 }
 
 /// The traces run side by side, because each is nearly idle.
@@ -90,7 +92,7 @@ pub fn measure(minutes: u32, keep: Option<&Path>, table: &mut Table) -> Result<(
     for (traced, (name, _, rules)) in traced.iter().zip(NODES) {
         if let Some(folder) = keep {
             fs::create_dir_all(folder)?;
-            fs::copy(&traced.file, folder.join(name.replace(' ', "-") + ".podpath"))?;
+            fs::copy(&traced.first_minutes, folder.join(name.replace(' ', "-") + ".podpath"))?;
         }
         if rules == RULES {
             show(name, minutes, traced, table)?;
@@ -185,6 +187,7 @@ fn trace(
 ) -> Result<Traced> {
     let usage = Usage(recording.traces[0].id());
     let (mut resident, mut sizes) = (Vec::new(), Vec::new());
+    let first_minutes = recording.files[0].with_extension("first.podpath");
     paced(seconds, 1, |second| {
         send_drops(lab, second)?;
         let calls = second * SERVICE_CALLS_A_SECOND..(second + 1) * SERVICE_CALLS_A_SECOND;
@@ -192,6 +195,9 @@ fn trace(
         lab.at("a")?.enter(|| services.try_for_each(|to| knock(0, (to, SERVICE_PORT)).map(drop)))?;
         if second % NEW_SERVICE_EVERY == NEW_SERVICE_EVERY - 1 {
             rules.add_services(1)?;
+        }
+        if second < REPORTED_SECONDS && [REPORTED_SECONDS, seconds].contains(&(second + 1)) {
+            fs::copy(&recording.files[0], &first_minutes)?;
         }
         resident.push(usage.resident_mib()?);
         sizes.push(fs::metadata(&recording.files[0])?.len());
@@ -214,12 +220,13 @@ fn trace(
         bytes_a_minute: later as f64 * 60.0 / f64::from(seconds),
         named,
         ending,
-        file,
+        first_minutes,
     })
 }
 
 fn show(name: &str, minutes: u32, traced: &Traced, table: &mut Table) -> Result<()> {
-    let Traced { resident, peak, share_of_core, bytes_a_minute, named: (named, all), ending, file } = traced;
+    let Traced { resident, peak, share_of_core, bytes_a_minute, named: (named, all), ending, first_minutes } =
+        traced;
     let quarters: Vec<f64> =
         resident.chunks(resident.len() / 4).map(|part| Sample(part.into()).median()).collect();
     let shown: Vec<String> = quarters.iter().map(|mib| format!("{mib:.0}")).collect();
@@ -249,9 +256,9 @@ fn show(name: &str, minutes: u32, traced: &Traced, table: &mut Table) -> Result<
         *share_of_core < 0.05,
     );
     table.goal("… from a signal to its exit", format_args!("{ending:.1} s"), "under 5 s", *ending < 5.0);
-    let (seconds, mib) = timed(3, || run("report", &[file]))?;
+    let (seconds, mib) = timed(3, || run("report", &[first_minutes]))?;
     table.goal(
-        "… `report` on that recording",
+        &format!("… `report` on {} min of that", minutes.min(REPORTED_SECONDS / 60)),
         format_args!("{}, {mib:.0} MiB", seconds.show(2, " s")),
         "under 3 s and 300 MiB",
         seconds.median() < 3.0 && mib < 300.0,

@@ -319,7 +319,7 @@ impl RecordedNode {
         let to_pods = |device: IfIndex| {
             own.links.iter().any(|link| link.to_pod && (link.index == device || link.master == Some(device)))
         };
-        routes().filter(|route| route.destination.contains(&address)).find_map(|route| {
+        routes().filter(|route| route.covers(address)).find_map(|route| {
             let direct = route.next_hops.iter().any(|hop| hop.gateway.is_none() && to_pods(hop.device));
             // Calico gives a node's own block a blackhole route, from which its pods' routes are exceptions.
             let own_block = route.kind == RouteKind::Blackhole

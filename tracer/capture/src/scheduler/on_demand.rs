@@ -14,7 +14,7 @@ use podpath_recording::{Firewall, NetnsId, Snapshot};
 
 /// Short enough to catch a rule that lasts ten seconds, however many other faults there are.
 const INTERVAL: Duration = Duration::from_secs(4);
-/// Beyond either, reading the rules is a load on the node.
+/// Beyond either, reading the rules is a load on the node. So is parsing them, which takes longer for each MiB.
 const LARGE_RULES: usize = 1 << 20;
 const LONG_READING: Duration = Duration::from_secs(5);
 
@@ -101,8 +101,11 @@ impl Server {
         let began = Instant::now();
         let snapshot = self.shared.full_snapshot(netns);
         let bytes = snapshot.as_ref().and_then(|it| it.firewall.as_ref()).map_or(0, Firewall::bytes);
-        let share =
-            if bytes > LARGE_RULES || began.elapsed() > LONG_READING { Share::Small } else { Share::Usual };
+        let share = if bytes > LARGE_RULES || began.elapsed() > LONG_READING {
+            Share::Small((bytes / LARGE_RULES) as u32)
+        } else {
+            Share::Usual
+        };
         let rate_limit = self.rate_limits.entry(netns).or_insert(RateLimit::new(INTERVAL, began));
         rate_limit.count(began, Instant::now(), share);
         snapshot.map(|snapshot| self.out.send(snapshot));

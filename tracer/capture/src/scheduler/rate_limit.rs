@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 pub enum Share {
     /// A tenth, after four reads at once.
     Usual,
-    /// A sixtieth, and two more reads at once only if they are urgent.
-    Small,
+    /// A sixtieth, and two more reads at once only if they are urgent. Each counts for at least this many
+    /// intervals.
+    Small(u32),
 }
 
 pub struct RateLimit {
@@ -38,11 +39,11 @@ impl RateLimit {
     }
 
     pub fn count(&mut self, began: Instant, ended: Instant, share: Share) {
-        let (divisor, spare_reads) = match share {
-            Share::Usual => (10, [3, 3]),
-            Share::Small => (60, [0, 2]),
+        let (divisor, intervals, spare_reads) = match share {
+            Share::Usual => (10, 1, [3, 3]),
+            Share::Small(intervals) => (60, intervals, [0, 2]),
         };
-        let cost_of_read = self.interval.max((ended - began) * divisor);
+        let cost_of_read = (self.interval * intervals).max((ended - began) * divisor);
         self.paid_at = self.paid_at.max(began) + cost_of_read;
         [self.next, self.next_urgent] = spare_reads.map(|spare| {
             self.paid_at.checked_sub(cost_of_read * spare).unwrap_or(began).max(ended + self.interval / 20)
@@ -73,9 +74,9 @@ mod tests {
 
     #[test]
     fn only_urgent_reads_of_large_rules_come_in_a_burst() {
-        assert_eq!(readings_in_a_minute(Duration::from_millis(600), Share::Small, RateLimit::next), 2);
+        assert_eq!(readings_in_a_minute(Duration::from_millis(600), Share::Small(1), RateLimit::next), 2);
         assert_eq!(
-            readings_in_a_minute(Duration::from_millis(600), Share::Small, RateLimit::next_urgent),
+            readings_in_a_minute(Duration::from_millis(600), Share::Small(1), RateLimit::next_urgent),
             2 + 2
         );
     }

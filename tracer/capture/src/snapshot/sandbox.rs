@@ -128,6 +128,10 @@ fn collect(child: &mut Child, keep_waiting: impl Fn(bool) -> io::Result<()>) -> 
             return Err(io::Error::other(format!("it printed more than {} MiB", MAX_OUTPUT >> 20)));
         }
         if length > 0 {
+            // nft writes a few words at a time, and waking for each would take as long as it does.
+            if has_printed && length < chunk.len() / 32 {
+                std::thread::sleep(Duration::from_micros(500));
+            }
             open.push((pipe, bytes));
         }
     }

@@ -78,9 +78,11 @@ impl<'r> Walk<'r> {
         let mut returned = Pool::default();
         let mut matched = Vec::new();
         self.spend(1);
-        for (index, rule) in at.table[at.place.chain].rules.iter().enumerate() {
+        let mut next = 0;
+        while let Some((index, rule)) = at.table[at.place.chain].next_rule(next, &live) {
+            next = index + 1;
             self.spend(live.0.len() as u64);
-            if live.0.is_empty() || self.is_over_budget() {
+            if self.is_over_budget() {
                 return returned;
             }
             let at = At { place: Place { rule: Some(index), ..at.place }, ..at };

@@ -10,12 +10,14 @@ mod matching;
 mod nat;
 mod packet;
 mod routing;
+mod shortcuts;
 mod translations;
 
 use std::cell::Cell;
 use std::net::SocketAddr;
 
 pub use ends::{FinishedWalk, WalkEnd};
+pub use shortcuts::Shortcuts;
 pub use translations::{NatKind, Translation};
 
 use self::ends::WalkEnds;
