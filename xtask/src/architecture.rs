@@ -24,4 +24,9 @@ impl Architecture {
             Self::Arm64 => "aarch64",
         }
     }
+
+    /// In rustc and cargo.
+    pub fn target(self) -> String {
+        format!("{}-unknown-linux-gnu", self.machine())
+    }
 }

@@ -12,8 +12,6 @@ use crate::install::{self, Package};
 use crate::probes;
 use crate::process::Run;
 
-const ARM64: &str = "aarch64-unknown-linux-gnu";
-
 #[derive(clap::Args)]
 pub struct Args {
     /// Optimise, as for a release
@@ -79,10 +77,15 @@ pub fn podpath_for(architecture: Architecture, profile: Profile) -> Result<PathB
     if architecture != Architecture::HOST {
         ensure!(architecture == Architecture::Arm64, "build for amd64 on an amd64 machine");
         cross_compile(&mut cargo)?;
-        built.push(ARM64);
+        built.push(architecture.target());
     }
     // Only the last link needs the flag. In RUSTFLAGS it would build every dependency again.
-    cargo.args(["--", "-C", "target-feature=+crt-static"]).run()?;
+    cargo.args(["--", "-C", "target-feature=+crt-static"]);
+    // On arm64 a static binary has a fixed address, and so no relocations to pack.
+    if architecture == Architecture::Amd64 && glibc_reads_packed_relocations() {
+        cargo.args(["-C", "link-arg=-Wl,-z,pack-relative-relocs"]);
+    }
+    cargo.run()?;
 
     // The next plain build puts its own binary in this one's place, so keep it elsewhere.
     let kept = built.join("static").join(folder);
@@ -93,6 +96,14 @@ pub fn podpath_for(architecture: Architecture, profile: Profile) -> Result<PathB
     // Renaming works while the old one runs; writing over it does not.
     fs::rename(fresh, &kept)?;
     Ok(kept)
+}
+
+/// A static binary relocates itself, with the code of this machine's glibc. Before 2.36 that code ignores packed
+/// relocations, and the binary crashes at its start.
+fn glibc_reads_packed_relocations() -> bool {
+    let answer = Command::new("getconf").arg("GNU_LIBC_VERSION").read().unwrap_or_default();
+    let minor = answer.strip_prefix("glibc 2.").and_then(|rest| rest.split('.').next()?.parse::<u32>().ok());
+    minor.is_some_and(|minor| minor >= 36)
 }
 
 /// One of the test programs in tests/tests.
@@ -117,8 +128,9 @@ fn cross_compile(cargo: &mut Command) -> Result<()> {
         Package::debian(COMPILER, "gcc-aarch64-linux-gnu"),
         Package::debian("/usr/aarch64-linux-gnu/lib/libc.a", "libc6-dev-arm64-cross"),
     ])?;
-    cargo.args(["--target", ARM64]).env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", COMPILER);
-    let library = Command::new("rustc").args(["--print", "target-libdir", "--target", ARM64]).read()?;
+    let target = Architecture::Arm64.target();
+    cargo.args(["--target", &target]).env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", COMPILER);
+    let library = Command::new("rustc").args(["--print", "target-libdir", "--target", &target]).read()?;
     if !Path::new(&library).exists() {
         // Without `rustup target add`, the standard library is built too, as it is for the probes.
         cargo.arg("-Zbuild-std").env("RUSTC_BOOTSTRAP", "1");
