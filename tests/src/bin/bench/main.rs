@@ -10,6 +10,7 @@ mod report;
 mod round_trip;
 mod rules;
 mod scan;
+mod size;
 mod table;
 mod tracers;
 
@@ -56,6 +57,8 @@ enum Part {
     Rules,
     /// `podpath can-reach` on 30,000 pods with 5,000 policies
     Policy,
+    /// The size of the binary
+    Size,
     /// `podpath check` on the test cluster, and with 30,000 pods in its API server. Run it by itself
     Check,
     /// Small packets and start to ready beside pwru, on kernel 6.12 under emulation. Run it by itself
@@ -80,6 +83,7 @@ fn run(mut args: Args) -> Result<bool> {
             Part::Report => report::measure(args.keep.as_deref(), &mut table),
             Part::Rules => rules::measure(&mut table),
             Part::Policy => policy::measure(args.keep.as_deref(), &mut table),
+            Part::Size => size::measure(&mut table),
             Part::Check => check::measure(&mut table),
             Part::Pwru => pwru::measure(&mut table),
         }?;
