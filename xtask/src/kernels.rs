@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::architecture::Architecture;
 use crate::build::{self, Profile};
 use crate::vm::{self, Kernel};
 
@@ -15,6 +16,9 @@ pub struct Args {
     /// Run every scenario in every guest, which takes over an hour
     #[arg(long)]
     full: bool,
+    /// The guests' processor. For arm64, podpath is cross-compiled, and runs the core set on 6.1 and 6.12
+    #[arg(long, value_enum, default_value_t = Architecture::Amd64)]
+    arch: Architecture,
 }
 
 struct Guest {
@@ -68,28 +72,40 @@ const SIMILAR_DROPS: &[&str] = &[
     "wireguard-no-peer",
 ];
 
-const GUESTS: [Guest; 4] = [
+const AMD64_GUESTS: &[Guest] = &[
     Guest { kernel: Kernel::V5_10, hardened: false, scenarios: BY_THE_KERNEL },
     Guest { kernel: Kernel::V5_10, hardened: true, scenarios: SIMILAR_DROPS },
     Guest { kernel: Kernel::V6_1, hardened: false, scenarios: CORE },
     Guest { kernel: Kernel::V6_12, hardened: true, scenarios: &["core", "conntrack-clash"] },
 ];
+/// `hooks` is here because its probes depend on the processor: its kprobes read registers.
+const ARM64_GUESTS: &[Guest] = &[
+    Guest { kernel: Kernel::V6_1, hardened: false, scenarios: &["core", "hooks"] },
+    Guest { kernel: Kernel::V6_12, hardened: true, scenarios: &["core", "hooks"] },
+];
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let (podpath, results) = (build::podpath(Profile::Release)?, build::target().join("kernels"));
+    let podpath = build::podpath_for(args.arch, Profile::Release)?;
+    let (guests, results) = match args.arch {
+        Architecture::Amd64 => (AMD64_GUESTS, build::target().join("kernels")),
+        Architecture::Arm64 => (ARM64_GUESTS, build::target().join("kernels-arm64")),
+    };
     if results.exists() {
         fs::remove_dir_all(&results).with_context(|| format!("cannot clear {}", results.display()))?;
     }
     let mut table = String::from("KERNEL          PASSED  FLAKY  FAILED  SKIPPED  SECONDS\n");
     let mut all_passed = true;
-    for guest in GUESTS {
+    for guest in guests {
         let name = format!("{}{}", guest.kernel.series(), if guest.hardened { "-hardened" } else { "" });
         let started = Instant::now();
         let scenarios = if args.full { ALL } else { guest.scenarios };
-        let tally = guest.verify(scenarios, &podpath, results.join(&name))?;
+        let verify = |scenarios: &[&str], folder: &str| {
+            guest.verify(args.arch, scenarios, &podpath, results.join(folder))
+        };
+        let tally = verify(scenarios, &name)?;
         let flaky = match tally.retries()[..] {
             [] => 0,
-            ref retries => guest.verify(retries, &podpath, results.join(format!("{name}-again")))?.passed,
+            ref retries => verify(retries, &format!("{name}-again"))?.passed,
         };
         let Tally { passed, skipped, .. } = tally;
         let failed = tally.failed().saturating_sub(flaky);
@@ -99,17 +115,27 @@ pub fn run(args: Args) -> Result<ExitCode> {
         table += &format!("{name:14} {passed:7} {flaky:6} {failed:7} {skipped:8} {seconds:8}\n");
     }
     println!("\n{table}\nThe JUnit files and the recordings are in {}.", results.display());
-    guest_tests(&podpath)?;
-    refuses_under_confidentiality(&podpath, results.join("confidentiality"))?;
+    // The test program is built for this machine.
+    if args.arch == Architecture::HOST {
+        guest_tests(&podpath)?;
+        refuses_under_confidentiality(&podpath, results.join("confidentiality"))?;
+    }
     Ok(if all_passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 impl Guest {
-    fn verify(&self, scenarios: &[&str], podpath: &Path, folder: PathBuf) -> Result<Tally> {
+    fn verify(
+        &self,
+        arch: Architecture,
+        scenarios: &[&str],
+        podpath: &Path,
+        folder: PathBuf,
+    ) -> Result<Tally> {
         let mut command = vec!["podpath", "verify", "--junit", "junit.xml", "--keep", "."];
         command.extend(scenarios);
         let junit = folder.join("junit.xml");
         let mut args = vm::Args::new(self.kernel, &command);
+        args.arch = arch;
         args.kptr_restrict = self.hardened;
         args.lockdown = self.hardened.then(|| "integrity".into());
         args.share = Some(folder);

@@ -16,7 +16,8 @@ use crate::install::{self, Package};
 use crate::process::{Run, which};
 
 const INIT: &str = include_str!("init.sh");
-const BASE_SYSTEM: [&str; 5] = ["base-files", "coreutils", "dash", "netbase", "util-linux"];
+/// What a node has besides the lab's programs. podpath looks for `sysctl`, from procps, before it offers a fix with it.
+const BASE_SYSTEM: [&str; 6] = ["base-files", "coreutils", "dash", "netbase", "procps", "util-linux"];
 const BOOT_MODULES: [&str; 5] = ["virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay"];
 
 #[derive(Clone, Copy, clap::ValueEnum)]
