@@ -9,13 +9,13 @@ use super::{LICENSE, SUMMARY, VERSION};
 use crate::architecture::Architecture;
 
 /// `files` are the tarball's; the image takes the binary and the licences.
-pub fn build(files: &[Entry], name: &str) -> Result<Vec<u8>> {
+pub fn build(files: &[Entry], name: &str, architecture: Architecture) -> Result<Vec<u8>> {
     let wanted = files.iter().filter(|file| file.path == "podpath" || file.path.contains("LICENSE"));
     let mut tree = vec![Entry::folder("tmp", 0o1777)];
     tree.extend(wanted.map(Entry::installed));
     let layer = archive::tar("", &tree)?;
 
-    let platform = json!({"os": "linux", "architecture": Architecture::HOST.name()});
+    let platform = json!({"os": "linux", "architecture": architecture.name()});
     let config = json!({
         "os": platform["os"],
         "architecture": platform["architecture"],

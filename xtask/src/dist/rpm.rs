@@ -1,6 +1,5 @@
 //! The RPM, laid out as SUSE does it. The binary is static, so the package requires nothing.
 
-use std::env::consts::ARCH;
 use std::fs;
 use std::process::Command;
 
@@ -9,10 +8,12 @@ use tempfile::TempDir;
 
 use super::archive::Entry;
 use super::{DESCRIPTION, LICENSE, SUMMARY, VERSION};
+use crate::architecture::Architecture;
 use crate::install::{self, Package};
 use crate::process::Run;
 
-pub fn build(files: &[Entry]) -> Result<Entry> {
+pub fn build(files: &[Entry], architecture: Architecture) -> Result<Entry> {
+    let machine = architecture.machine();
     install::system(&[Package::new("rpmbuild", "rpm", "rpm-build")])?;
     let top = TempDir::new()?;
     let top = top.path();
@@ -21,15 +22,15 @@ pub fn build(files: &[Entry]) -> Result<Entry> {
     }
     fs::write(top.join("podpath.spec"), spec())?;
     Command::new("rpmbuild")
-        .args(["-bb", "--quiet", "--target", ARCH, "--define"])
+        .args(["-bb", "--quiet", "--target", machine, "--define"])
         .arg(format!("_topdir {}", top.display()))
         // Debian's rpm would otherwise make a package database in the user's home.
         .arg("--dbpath")
         .arg(top.join("database"))
         .arg(top.join("podpath.spec"))
         .read()?;
-    let name = format!("podpath-{VERSION}-1.{ARCH}.rpm");
-    let bytes = fs::read(top.join("RPMS").join(ARCH).join(&name))?;
+    let name = format!("podpath-{VERSION}-1.{machine}.rpm");
+    let bytes = fs::read(top.join("RPMS").join(machine).join(&name))?;
     Ok(Entry::file(name, bytes))
 }
 

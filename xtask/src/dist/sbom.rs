@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use super::VERSION;
 use super::archive::{Entry, sha256};
+use crate::architecture::Architecture;
 use crate::build;
 use crate::process::Run;
 
@@ -42,16 +43,16 @@ pub struct Crates(BTreeMap<String, Crate>);
 
 impl Crates {
     /// The crates in the binary and in its probes.
-    pub fn read() -> Result<Self> {
-        let mut crates = Self::of_podpath()?;
-        crates.add(PROBES, Some(purl("podpath", VERSION)))?;
+    pub fn read(architecture: Architecture) -> Result<Self> {
+        let mut crates = Self::of_podpath(architecture)?;
+        crates.add(PROBES, architecture, Some(purl("podpath", VERSION)))?;
         Ok(crates)
     }
 
     /// The crates in the binary, without those of its probes.
-    pub fn of_podpath() -> Result<Self> {
+    pub fn of_podpath(architecture: Architecture) -> Result<Self> {
         let mut crates = Self(BTreeMap::new());
-        crates.add(PODPATH, None)?;
+        crates.add(PODPATH, architecture, None)?;
         Ok(crates)
     }
 
@@ -62,16 +63,24 @@ impl Crates {
 
     /// Adds a package and what it links. Only `cargo tree` leaves out the optional crates that are
     /// off, and only `cargo metadata` says where the sources are.
-    fn add(&mut self, manifest: &str, part_of: Option<String>) -> Result<()> {
+    fn add(&mut self, manifest: &str, architecture: Architecture, part_of: Option<String>) -> Result<()> {
         let cargo = |arguments: &[&str]| {
             build::cargo().args(arguments).args(["--quiet", "--locked", "--manifest-path", manifest]).read()
         };
-        let metadata = cargo(&["metadata", "--format-version=1", "--filter-platform=host-tuple"])?;
+        let target = architecture.target();
+        let metadata = cargo(&["metadata", "--format-version=1", "--filter-platform", &target])?;
         let packages = serde_json::from_str::<Metadata>(&metadata)?.packages;
         let mut known: BTreeMap<_, _> =
             packages.into_iter().map(|it| (purl(&it.name, &it.version), it)).collect();
 
-        let tree = cargo(&["tree", "--edges=normal,no-proc-macro", "--prefix=depth", "--format= {p}"])?;
+        let tree = cargo(&[
+            "tree",
+            "--target",
+            &target,
+            "--edges=normal,no-proc-macro",
+            "--prefix=depth",
+            "--format= {p}",
+        ])?;
         let mut ancestors: Vec<String> = Vec::new();
         for line in tree.lines() {
             let [depth, name, version, ..] = line.split(' ').collect::<Vec<_>>()[..] else { continue };
