@@ -77,6 +77,9 @@ pub fn podpath_for(architecture: Architecture, profile: Profile) -> Result<PathB
     if architecture != Architecture::HOST {
         ensure!(architecture == Architecture::Arm64, "build for amd64 on an amd64 machine");
         cross_compile(&mut cargo)?;
+        // proc-macro2 watches RUSTC_BOOTSTRAP. In one folder, this build and the native one would each redo the other.
+        built.push("cross");
+        cargo.arg("--target-dir").arg(&built);
         built.push(architecture.target());
     }
     // Only the last link needs the flag. In RUSTFLAGS it would build every dependency again.
