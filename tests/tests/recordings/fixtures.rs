@@ -8,20 +8,26 @@ use podpath_tests::pair::{list, plain, records};
 
 use crate::{PREAMBLE, Parts};
 
+const VERSIONS: [u32; 2] = [1, 2];
+/// Such a record is a part of the snapshot after it.
+const DUMP: u8 = 8;
+
 fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/v1").join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(name)
 }
 
-fn servers() -> [PathBuf; 3] {
-    ["server-1", "server-2", "server-3"].map(|node| fixture(&format!("{node}.podpath")))
+fn servers(version: u32) -> [PathBuf; 3] {
+    ["server-1", "server-2", "server-3"].map(|node| fixture(&format!("v{version}/{node}.podpath")))
 }
 
 #[test]
-fn version_1_opens_whole() -> Result<()> {
-    for file in servers() {
-        assert_eq!(Parts::of(&file)?.preamble[PREAMBLE - 4..], 1u32.to_le_bytes());
-        let records = records(&file)?;
-        assert_eq!(records.len(), Parts::of(&file)?.frames.len());
+fn each_version_opens_whole() -> Result<()> {
+    for (version, file) in
+        VERSIONS.into_iter().flat_map(|version| servers(version).map(|file| (version, file)))
+    {
+        let (parts, records) = (Parts::of(&file)?, records(&file)?);
+        assert_eq!(parts.preamble[PREAMBLE - 4..], version.to_le_bytes());
+        assert_eq!(records.len(), parts.frames.iter().filter(|(tag, _)| *tag != DUMP).count());
         assert!(records.last().is_some_and(|last| last["record"] == "end"));
         let events: Vec<_> = records.iter().filter(|record| record["record"] == "event").collect();
         assert!(!events.is_empty() && events.iter().all(|event| event["packet"].is_object()), "{events:#?}");
@@ -30,10 +36,11 @@ fn version_1_opens_whole() -> Result<()> {
 }
 
 #[test]
-fn version_1_gives_the_verdicts_on_the_metrics_server() -> Result<()> {
-    let objects = fixture("objects.json");
-    for objects in [None, Some(objects.as_path())] {
-        let run = plain().report(&servers(), objects, &["-o", "json"])?;
+fn each_version_gives_the_verdicts_on_the_metrics_server() -> Result<()> {
+    for (version, has_objects) in VERSIONS.into_iter().flat_map(|version| [(version, false), (version, true)])
+    {
+        let objects = has_objects.then(|| fixture(&format!("v{version}/objects.json")));
+        let run = plain().report(&servers(version), objects.as_deref(), &["-o", "json"])?;
         assert_eq!((run.status.code(), run.stderr.as_str()), (Some(1), ""));
         let report = run.json()?;
         let verdicts = list(&report["flows"]).iter().map(|flow| &flow["verdict"]);
@@ -52,7 +59,7 @@ fn version_1_gives_the_verdicts_on_the_metrics_server() -> Result<()> {
 /// `verify short-lived-pod` wrote these on a slow machine. No snapshot lies between the last drop and the pod's end.
 #[test]
 fn a_rule_is_named_that_was_read_only_between_its_drops() -> Result<()> {
-    let files = ["a", "b"].map(|node| fixture(&format!("../short-lived-pod/node-{node}.podpath")));
+    let files = ["a", "b"].map(|node| fixture(&format!("short-lived-pod/node-{node}.podpath")));
     let report = plain().report(&files, None, &["-o", "json"])?.json()?;
     let verdict = &report["flows"][0]["verdict"];
     assert_eq!([&verdict["cause"], &verdict["evidence"]], ["network_policy", "inferred"]);
@@ -65,7 +72,7 @@ fn a_rule_is_named_that_was_read_only_between_its_drops() -> Result<()> {
 #[test]
 fn an_error_that_is_recorded_before_its_syn_is_the_refusal() -> Result<()> {
     let report =
-        plain().report(&[fixture("../refused-at-once/node-a.podpath")], None, &["-o", "json"])?.json()?;
+        plain().report(&[fixture("refused-at-once/node-a.podpath")], None, &["-o", "json"])?.json()?;
     let mut verdicts = list(&report["flows"]).iter().map(|flow| &flow["verdict"]);
     let verdict = verdicts.find(|verdict| verdict["cause"] == "no_endpoints");
     assert!(verdict.is_some_and(|verdict| verdict["outcome"] == "refused"), "{report:#}");
