@@ -11,10 +11,11 @@ const ZSTD: &[u8] = b"\x28\xb5\x2f\xfd";
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let file =
         if bytes.starts_with(ZSTD) { bytes.to_vec() } else { zstd::bulk::compress(bytes, -5).unwrap() };
-    for record in Reader::new(file.as_slice()).into_iter().flatten() {
+    let mut rules = None;
+    for record in Reader::bounded(file.as_slice()).into_iter().flatten() {
         if let Ok(Record::Snapshot(snapshot)) = record {
             snapshot.route(&RouteQuery::to([10, 42, 0, 7].into()));
-            snapshot.firewall.as_ref().map(Ruleset::from_firewall);
+            rules = snapshot.firewall.as_ref().map(|it| Ruleset::from_firewall_reusing(it, rules.as_ref()));
         }
     }
 });

@@ -12,7 +12,7 @@ pub fn read_and_replay(dumps: &[(DumpSource, &[u8])], host: Option<&Snapshot>) {
         .map(|&(source, bytes)| Dump { source, text: podpath_netfilter::decode(bytes).into() })
         .collect();
     let files: Vec<_> =
-        dumps.iter().map(|dump| SavedFile { name: "it".into(), text: dump.text.clone() }).collect();
+        dumps.iter().map(|dump| SavedFile { name: "it".into(), text: dump.text.printed() }).collect();
     let recorded = Ruleset::from_firewall(&Firewall { dumps, unread: Vec::new() });
     // The length picks the packet, so that one input has one result and the fuzzer can reach them all.
     let choice: usize = files.iter().map(|file| file.text.len()).sum();

@@ -11,7 +11,7 @@ use super::own_status;
 use crate::render;
 use podpath_recording::{Firewall, Record, Snapshot};
 
-/// The most that was measured for a parsed ruleset, its text and its next reading together is 14.
+/// A parsed ruleset takes 7 to 13 times its text, and later ones share most of that.
 const BYTES_PER_RULE_BYTE: u64 = 16;
 
 #[derive(Default)]

@@ -108,7 +108,9 @@ impl Server {
         };
         let rate_limit = self.rate_limits.entry(netns).or_insert(RateLimit::new(INTERVAL, began));
         rate_limit.count(began, Instant::now(), share);
-        snapshot.map(|snapshot| self.out.send(snapshot));
+        if let Some(snapshot) = snapshot {
+            let _ = self.out.send(snapshot);
+        }
         share
     }
 }

@@ -35,7 +35,6 @@ mod watcher;
 mod wireguard;
 
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Instant;
@@ -75,7 +74,6 @@ pub struct LocalNode {
     tools: Toolbox,
     /// The node's own, as they were last read.
     rules: Mutex<Firewall>,
-    has_read_rules: AtomicBool,
 }
 
 impl LocalNode {
@@ -83,13 +81,7 @@ impl LocalNode {
         let netns = namespaces::current()
             .context("cannot tell which network namespace this is; mount /proc and try again")?;
         Netlink::route().context("cannot open a netlink socket to read this node's devices and routes")?;
-        Ok(Self {
-            netns,
-            pods: Mutex::default(),
-            tools: Toolbox::new(netns),
-            rules: Mutex::default(),
-            has_read_rules: false.into(),
-        })
+        Ok(Self { netns, pods: Mutex::default(), tools: Toolbox::new(netns), rules: Mutex::default() })
     }
 
     pub fn with_cutoff(mut self, cutoff: Cutoff) -> Self {
@@ -214,10 +206,15 @@ impl LocalNode {
         if netns != self.netns {
             return firewall::read(&self.tools, &Firewall::default());
         }
-        let mut last = self.rules.lock().unwrap_or_else(PoisonError::into_inner);
-        *last = firewall::read(&self.tools, &last);
-        self.has_read_rules.fetch_or(!last.dumps.is_empty(), Ordering::Relaxed);
-        last.clone()
+        let rules = firewall::read(&self.tools, &self.last_rules());
+        if !rules.dumps.is_empty() {
+            *self.rules.lock().unwrap_or_else(PoisonError::into_inner) = rules.clone();
+        }
+        rules
+    }
+
+    fn last_rules(&self) -> Firewall {
+        self.rules.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
     fn read(
@@ -228,7 +225,7 @@ impl LocalNode {
     ) -> Snapshot {
         let began = Instant::now();
         let netns = snapshot.netns;
-        let had_rules = netns != self.netns || self.has_read_rules.load(Ordering::Relaxed);
+        let had_rules = netns != self.netns || !self.last_rules().dumps.is_empty();
         thread::scope(|scope| {
             let firewall = (depth == Depth::Full).then(|| scope.spawn(|| self.read_rules(netns)));
             let peers = read_topology(&mut snapshot);

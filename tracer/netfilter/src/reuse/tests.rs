@@ -6,9 +6,10 @@ const SERVICES: u32 = 40;
 
 /// At each step some Services go, come back, or are rejected instead, and some counters move.
 fn services(step: u32) -> impl Iterator<Item = (u32, bool, u32)> + Clone {
-    let present = (0..SERVICES).filter(move |service| (service + step) % 13 != 0);
-    present
-        .map(move |service| (service, (service * 3 + step / 2) % 17 == 0, step * u32::from(service % 9 == 0)))
+    let present = (0..SERVICES).filter(move |service| !(service + step).is_multiple_of(13));
+    present.map(move |service| {
+        (service, (service * 3 + step / 2).is_multiple_of(17), step * u32::from(service % 9 == 0))
+    })
 }
 
 fn iptables(step: u32) -> Firewall {
