@@ -114,6 +114,7 @@ fn the_rules_in_a_jump_block_are_followed_and_named_by_the_rule_around_them() {
     let answer = files.json("--in eth0 --from 198.51.100.1 --to 10.0.0.2:53");
     assert_eq!([&answer["result"], &answer["rule"]["chain"]], ["drop", "input"]);
     assert_eq!(answer["rule"]["index"], 1);
+    assert_eq!(answer["steps"].as_array().map(Vec::len), Some(1), "{answer:#}");
     let deep = format!(
         "table ip t {{\nchain c {{\ntype filter hook input priority 0\n{}drop{}\n}}\n}}\n",
         "jump { ".repeat(5000),

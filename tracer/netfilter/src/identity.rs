@@ -76,10 +76,15 @@ impl Ruleset {
     }
 
     /// A rule within a `jump { }` has no place that nft could be told, so the rule around it is named.
-    pub(super) fn rule_ref(&self, mut place: Place, hook: Option<HookPoint>) -> RuleRef {
+    pub(super) fn outermost(&self, mut place: Place) -> Place {
         while let Some((chain, index)) = self.chain_at(place).within {
             place = Place { chain, rule: Some(index), ..place };
         }
+        place
+    }
+
+    pub(super) fn rule_ref(&self, place: Place, hook: Option<HookPoint>) -> RuleRef {
+        let place = self.outermost(place);
         let (table, chain, rule) = (self.table_at(place), self.chain_at(place), self.rule_at(place));
         let policy = || chain.base.as_ref().map(|base| base.text.clone()).unwrap_or_default();
         RuleRef {

@@ -212,7 +212,10 @@ impl<'r> Walk<'r> {
             Verdict::Jump(chain) => Action::Jump(at.table[chain].name.clone()),
             Verdict::Goto(chain) => Action::Goto(at.table[chain].name.clone()),
         };
-        self.step(&mut walker, at, action);
+        // The rules in a `jump { }` go by this rule's name, so they are its steps.
+        if verdict.target().is_none_or(|chain| at.table[chain].within.is_none()) {
+            self.step(&mut walker, at, action);
+        }
         match verdict {
             Verdict::Accept => self.accept(at, walker, onward.passed),
             Verdict::Drop => self.end_discarded(walker, at.place, None),

@@ -207,9 +207,9 @@ impl<'r> FinishedWalk<'r> {
         let mut depth = usize::MAX;
         let mut path = Vec::new();
         for taken in last_first.iter().skip_while(|taken| taken.place != place) {
-            if taken.depth < depth && self.ruleset.chain_at(taken.place).within.is_none() {
+            if taken.depth < depth {
                 depth = taken.depth;
-                path.push(self.ruleset.chain_at(taken.place).name.clone());
+                path.push(self.ruleset.chain_at(self.ruleset.outermost(taken.place)).name.clone());
             }
         }
         path.reverse();
