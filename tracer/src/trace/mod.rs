@@ -59,6 +59,7 @@ pub fn run(trace_options: TraceOptions) -> Result<Conclusion> {
         .iter()
         .try_for_each(|to| to.check(trace_options.format == Some(Format::Pcapng)))?;
     Kernel::check_privileges()?;
+    heap::keep_compact();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     runtime.context("cannot set up timers and signals")?.block_on(async {
         let clock = Clock::start();
