@@ -78,3 +78,13 @@ fn an_error_that_is_recorded_before_its_syn_is_the_refusal() -> Result<()> {
     assert!(verdict.is_some_and(|verdict| verdict["outcome"] == "refused"), "{report:#}");
     Ok(())
 }
+
+/// `verify tunnel-down` wrote these on 6.1. The kernel skipped the drop probe only at the second of the two SYNs.
+#[test]
+fn a_packet_is_lost_if_one_of_its_copies_cannot_have_been_dropped_unseen() -> Result<()> {
+    let files = ["a", "b"].map(|node| fixture(&format!("drop-probe-skipped/node-{node}.podpath")));
+    assert!(records(&files[0])?.iter().any(|record| record["only_drops"] == true));
+    let report = plain().report(&files, None, &["-o", "json"])?.json()?;
+    assert_eq!(report["flows"][0]["verdict"]["outcome"], "lost", "{report:#}");
+    Ok(())
+}

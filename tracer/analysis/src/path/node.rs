@@ -230,7 +230,11 @@ impl RecordedNode {
         let losses = self.losses_during(hop.since, hop.step.event.time, LONGEST_QUEUEING);
         let missed =
             losses.filter(|loss| loss.only_drops).fold(0, |sum: u64, loss| sum.saturating_add(loss.events));
+        let was_skipped_at =
+            |time| self.losses_during(time, time, LONGEST_QUEUEING).any(|loss| loss.only_drops);
         missed >= u64::from(hop.count.max(1))
+            && was_skipped_at(hop.since)
+            && was_skipped_at(hop.step.event.time)
     }
 
     fn losses_during(&self, from: Time, to: Time, margin: Duration) -> impl Iterator<Item = &Loss> {
