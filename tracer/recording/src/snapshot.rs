@@ -96,6 +96,11 @@ impl Snapshot {
         self.sections.insert(Section::Firewall);
     }
 
+    /// Whether it is a full snapshot of the node itself.
+    pub fn is_full_of_node(&self) -> bool {
+        self.host_device.is_none() && self.has(Section::Firewall)
+    }
+
     /// Whether it stands in for a snapshot whose rules were still being read.
     pub fn awaits_rules(&self) -> bool {
         self.firewall.as_ref().is_some_and(|firewall| firewall.is_unread_because(Firewall::NOT_READ_YET))

@@ -166,7 +166,7 @@ impl Trace {
 
     fn read(&mut self, until: Time) {
         while let Some(snapshot) = self.scheduler.next_snapshot() {
-            let is_large = snapshot.host_device.is_none() && snapshot.has(Section::Firewall);
+            let is_large = snapshot.is_full_of_node();
             if is_large && std::mem::take(&mut self.awaits_rules) {
                 unread_rules(&snapshot).for_each(render::warn);
             }
@@ -195,10 +195,7 @@ impl Trace {
         let (mut lacks_rules, had_rules) = (false, !awaits_rules);
         for snapshot in scheduler.finish() {
             lacks_rules |= snapshot.has(Section::Counters) && !snapshot.has(Section::Firewall);
-            if snapshot.host_device.is_none()
-                && snapshot.has(Section::Firewall)
-                && std::mem::take(&mut awaits_rules)
-            {
+            if snapshot.is_full_of_node() && std::mem::take(&mut awaits_rules) {
                 unread_rules(&snapshot).for_each(render::warn);
             }
             sink.push(Record::Snapshot(Arc::new(snapshot)));

@@ -227,14 +227,12 @@ fn trace(
 fn show(name: &str, minutes: u32, traced: &Traced, table: &mut Table) -> Result<()> {
     let Traced { resident, peak, share_of_core, bytes_a_minute, named: (named, all), ending, first_minutes } =
         traced;
-    let quarters: Vec<f64> =
-        resident.chunks(resident.len() / 4).map(|part| Sample(part.into()).median()).collect();
-    let shown: Vec<String> = quarters.iter().map(|mib| format!("{mib:.0}")).collect();
+    let (quarters, is_flat) = Sample::quarters(resident, 0);
     table.goal(
         &format!("Big node, {name}: memory in each quarter of {minutes} min"),
-        format_args!("{} MiB; at most {peak:.0}", shown.join(", ")),
+        format_args!("{quarters} MiB; at most {peak:.0}"),
         "under 200 MiB, and flat after the first quarter",
-        *peak < 200.0 && quarters[3] < quarters[1] * 1.1,
+        *peak < 200.0 && is_flat,
     );
     table.goal(
         "… drops whose rule it names",

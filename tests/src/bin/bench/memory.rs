@@ -45,14 +45,12 @@ pub fn measure(minutes: u32, table: &mut Table) -> Result<()> {
     let (peak, maps) = (usage.peak_mib()?, usage.maps_mib()?);
     recording.stop()?;
 
-    let quarters: Vec<f64> =
-        resident.chunks(resident.len() / 4).map(|part| Sample(part.into()).median()).collect();
-    let shown: Vec<String> = quarters.iter().map(|mib| format!("{mib:.1}")).collect();
+    let (quarters, is_flat) = Sample::quarters(&resident, 1);
     table.goal(
         &format!("Memory with {PODS} pods, in each quarter of {minutes} min"),
-        format_args!("{} MiB; at most {peak:.1}", shown.join(", ")),
+        format_args!("{quarters} MiB; at most {peak:.1}"),
         "under 64 MiB, and flat after the first quarter",
-        peak < 64.0 && quarters[3] < quarters[1] * 1.1,
+        peak < 64.0 && is_flat,
     );
     table.note("… and for the probes' tables, in the kernel", format_args!("{maps:.1} MiB"));
     Ok(())

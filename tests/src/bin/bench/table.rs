@@ -11,6 +11,14 @@ impl Sample {
         self.quantile(0.5)
     }
 
+    /// The median of each quarter of a series, as text, and whether the series is flat after the first.
+    pub fn quarters(series: &[f64], decimals: usize) -> (String, bool) {
+        let medians: Vec<f64> =
+            series.chunks(series.len() / 4).map(|part| Self(part.into()).median()).collect();
+        let shown: Vec<String> = medians.iter().map(|median| format!("{median:.decimals$}")).collect();
+        (shown.join(", "), medians[3] < medians[1] * 1.1)
+    }
+
     /// Each measurement set against the other sample's of the same round, which cancels the machine's drift.
     pub fn against(&self, other: &Self, compare: impl Fn(f64, f64) -> f64) -> Self {
         Self(self.0.iter().zip(&other.0).map(|(&own, &other)| compare(own, other)).collect())

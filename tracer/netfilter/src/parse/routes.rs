@@ -121,9 +121,7 @@ impl<'a> Reader<'a> {
                 Ipv6Net::default().into()
             }
             "default" => Ipv4Net::default().into(),
-            word => {
-                word.parse::<IpNet>().ok().or_else(|| word.parse::<IpAddr>().ok().map(IpNet::from))?.trunc()
-            }
+            word => prefix(word)?.trunc(),
         };
         self.ipv6 = destination.addr().is_ipv6();
         let device = after("dev").map(|name| self.device(name));
@@ -162,6 +160,11 @@ impl<'a> Reader<'a> {
             index
         })
     }
+}
+
+/// `ip` prints a single address without its length.
+pub(super) fn prefix(word: &str) -> Option<IpNet> {
+    word.parse().ok().or_else(|| word.parse::<IpAddr>().ok().map(IpNet::from))
 }
 
 fn kind(word: &str) -> Option<RouteKind> {

@@ -1,9 +1,8 @@
 //! What `ip rule` prints.
 
-use std::net::IpAddr;
-
 use ipnet::IpNet;
 
+use super::routes::prefix;
 use super::values::number;
 use podpath_recording::{Mark, RoutingAction, RoutingRule};
 
@@ -51,7 +50,7 @@ fn network(word: &str) -> Option<Option<IpNet>> {
     if word == "all" {
         return Some(None);
     }
-    word.parse().ok().or_else(|| word.parse::<IpAddr>().ok().map(IpNet::from)).map(Some)
+    prefix(word).map(Some)
 }
 
 fn mark(word: &str) -> Option<(Mark, Mark)> {

@@ -71,7 +71,7 @@ impl Output {
     }
 
     pub fn write(&mut self, record: &Record) -> Result<()> {
-        if matches!(record, Record::Snapshot(it) if it.host_device.is_none() && it.firewall.is_some())
+        if matches!(record, Record::Snapshot(it) if it.is_full_of_node())
             && std::mem::take(&mut self.awaits_rules)
         {
             let alone = open_segment(&self.header, std::slice::from_ref(record));
