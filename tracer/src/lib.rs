@@ -10,6 +10,7 @@ mod lab_tools;
 mod logger;
 mod released;
 mod render;
+mod this_node;
 mod trace;
 
 #[doc(hidden)]

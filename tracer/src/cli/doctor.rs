@@ -1,18 +1,14 @@
 //! `podpath doctor`.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 
 use super::Exit;
 use crate::cluster::{self, Access};
 use crate::inputs::{self, Inputs};
-use crate::render;
+use crate::{render, this_node};
 use podpath_analysis::doctor::{self, Checkup, Facts, Status};
-use podpath_capture::probes;
-use podpath_capture::snapshot::{Depth, LocalNode};
-use podpath_recording::Time;
 
 /// Find known misconfigurations of this node, of recorded nodes, or of all nodes
 ///
@@ -52,7 +48,7 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     let checkup = match args.cluster {
         true => of_cluster(&args.access)?,
         false if args.files.is_empty() => {
-            doctor::examine(&[this_node()?], &inputs::read_objects(&args.objects)?, &[])
+            doctor::examine(&[this_node::facts()?], &inputs::read_objects(&args.objects)?, &[])
         }
         false => of_recordings(&Inputs::find(&args.files, &args.objects)?)?,
     };
@@ -65,18 +61,6 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
         Some(Status::Failed) => Exit::Fault,
         Some(Status::Unknown) => Exit::Inconclusive,
         _ => Exit::NoFault,
-    })
-}
-
-fn this_node() -> anyhow::Result<Facts> {
-    let node = LocalNode::open()?;
-    Ok(Facts {
-        node: node.name(),
-        kernel: probes::kernel_release(),
-        snapshot: Arc::new(node.snapshot(Depth::Full, Time::default())),
-        pods: node.pod_outlines().into_iter().map(Arc::new).collect(),
-        names: Some(node.names()),
-        probes: probes::what_is_visible().map_err(|error| format!("{error:#}")),
     })
 }
 

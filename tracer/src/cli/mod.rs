@@ -7,6 +7,7 @@ mod doctor;
 mod explain;
 mod help;
 mod inspect;
+mod redact;
 mod report;
 mod trace;
 mod verify;
@@ -54,6 +55,7 @@ enum Command {
     Inspect(inspect::Args),
     Explain(explain::Args),
     Doctor(doctor::Args),
+    Redact(redact::Args),
     Verify(verify::Args),
     Completions(help::CompletionsArgs),
     Man(help::ManArgs),
@@ -83,6 +85,7 @@ pub fn main() -> ExitCode {
         Command::Inspect(args) => inspect::run(args),
         Command::Explain(args) => explain::run(args),
         Command::Doctor(args) => doctor::run(args),
+        Command::Redact(args) => redact::run(args),
         Command::Verify(args) => verify::run(args),
         Command::Completions(args) => help::completions(args),
         Command::Man(args) => help::man(args),

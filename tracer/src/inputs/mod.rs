@@ -1,20 +1,17 @@
 //! Reads the files that the analysis works on: recordings and saved Kubernetes objects.
 
-use std::fs::File;
-use std::panic::resume_unwind;
+mod recordings;
+
 use std::path::{Path, PathBuf};
-use std::thread;
 
 use anyhow::{Context, ensure};
 use podpath_analysis::diagnose::check::{self, Check, Log, RunSummary};
 use podpath_analysis::diagnose::{self, Limits, Report};
 use podpath_analysis::doctor::Facts;
 use podpath_analysis::kubernetes::{Change, Objects};
-use podpath_analysis::path::Recorded;
 use podpath_netfilter::read_saved;
-use podpath_recording::{ReadError, Reader};
 
-const READER_THREADS: usize = 4;
+pub use recordings::{is_recording, read_recordings};
 
 /// The files that a report is made from.
 pub struct Inputs {
@@ -44,7 +41,7 @@ impl Inputs {
                     && has_extension(file, &["json", "yaml"])
             };
             inputs.objects.extend(files.iter().filter(|file| holds_objects(file)).cloned());
-            inputs.recordings.extend(files.into_iter().filter(|file| has_extension(file, &["podpath"])));
+            inputs.recordings.extend(files.into_iter().filter(|file| is_recording(file)));
         }
         inputs.objects.extend_from_slice(objects);
         Ok(inputs)
@@ -151,31 +148,4 @@ impl ChangeFiles {
             .extend(objects.lacking(&change.delete).map(|object| format!("There is no {object} to delete.")));
         Ok((!self.is_empty()).then(|| objects.changed(&change)))
     }
-}
-
-/// Reads the files in parallel, and returns them in order.
-pub fn read_recordings(paths: &[PathBuf]) -> anyhow::Result<Vec<(Recorded, Option<String>)>> {
-    let read =
-        |path: &PathBuf| read_recording(path).with_context(|| format!("cannot read {}", path.display()));
-    thread::scope(|scope| {
-        let batches = paths.chunks(paths.len().div_ceil(READER_THREADS).max(1));
-        let readers: Vec<_> =
-            batches.map(|batch| scope.spawn(move || batch.iter().map(read).collect::<Vec<_>>())).collect();
-        readers
-            .into_iter()
-            .flat_map(|reader| reader.join().unwrap_or_else(|panic| resume_unwind(panic)))
-            .collect()
-    })
-}
-
-/// Lifts the bound on the memory that a recording may take for its size.
-const UNBOUNDED: &str = "PODPATH_UNBOUNDED";
-
-/// With a warning if records were skipped.
-fn read_recording(path: &Path) -> Result<(Recorded, Option<String>), ReadError> {
-    let file = File::open(path).map_err(ReadError::Io)?;
-    let mut reader =
-        if std::env::var_os(UNBOUNDED).is_some() { Reader::new(file) } else { Reader::bounded(file) }?;
-    let recorded = Recorded::from_records(path.display().to_string(), reader.header().clone(), &mut reader)?;
-    Ok((recorded, reader.skipped().map(|skipped| format!("{} {skipped}", path.display()))))
 }

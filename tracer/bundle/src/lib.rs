@@ -1,0 +1,1 @@
+//! Reads support bundles and archives as snapshots and Kubernetes objects.

@@ -1,0 +1,1 @@
+//! Replaces the names and addresses in records and Kubernetes objects.
