@@ -16,5 +16,6 @@ pub fn facts() -> anyhow::Result<Facts> {
         pods: node.pod_outlines().into_iter().map(Arc::new).collect(),
         names: Some(node.names()),
         probes: probes::what_is_visible().map_err(|error| format!("{error:#}")),
+        bundle: None,
     })
 }

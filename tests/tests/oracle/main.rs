@@ -3,6 +3,7 @@
 //!
 //! `PODPATH_ORACLE_SEEDS=FIRST..END` runs those rulesets in each test, each with 20 packets and their answers.
 
+mod forms;
 mod generator;
 mod iptables;
 mod nftables;
@@ -11,6 +12,7 @@ mod packet;
 mod trace;
 mod trial;
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use podpath_lab::Missing;
@@ -25,6 +27,8 @@ struct Tally {
     /// Replay also listed the very rules that the kernel traced.
     same_steps: usize,
     settled_by_counters: usize,
+    /// For each other form of the rules: the cases, and those in which it gave the same result.
+    forms: BTreeMap<forms::Form, (usize, usize)>,
 }
 
 fn seeds() -> Range<u64> {
@@ -56,6 +60,9 @@ fn agrees(backends: &[Backend]) {
     if seeds().count() >= 12 {
         assert!(tally.certain * 4 >= tally.cases * 3 && tally.same_steps * 3 >= tally.certain);
         assert!((tally.cases / 8..tally.cases * 7 / 8).contains(&tally.discarded));
+        for (form, (cases, as_sure)) in tally.forms {
+            assert!(as_sure * 100 >= cases * form.least_percent(), "{form:?} leaves too much open");
+        }
     }
 }
 

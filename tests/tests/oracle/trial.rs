@@ -8,6 +8,7 @@ use podpath_netfilter::{
 };
 use podpath_recording::{Dump, DumpSource, Firewall};
 
+use crate::forms::{self, Form};
 use crate::generator::Generator;
 use crate::node::TestNode;
 use crate::packet::Packet;
@@ -25,6 +26,7 @@ pub struct OracleCase {
     dumpers: Vec<(DumpSource, String)>,
     firewall: Firewall,
     ruleset: Ruleset,
+    forms: Vec<(Form, Ruleset)>,
     tracer: Tracer,
     counted: usize,
 }
@@ -41,6 +43,8 @@ impl OracleCase {
     fn new(mut generator: Generator, backends: &[Backend]) -> Result<Self> {
         let node = TestNode::new(&generator)?;
         let dumpers = load(&mut generator, &node, backends)?;
+        let forms = forms::read(&node, &dumpers, generator.ipv6)?;
+        node.netns.feed("nft", &["-f", "-"], WITNESS)?;
         let firewall = dump(&node, &dumpers)?;
         // As a recording holds the dumps, or as a person saves them all in one file.
         let ruleset = if generator.one_in(2) {
@@ -60,7 +64,7 @@ impl OracleCase {
         let legacy =
             firewall.dumps.iter().find(is_legacy).map(|dump| dump.text.printed()).unwrap_or_default();
         let tracer = node.netns.enter(|| Tracer::open(&legacy))?;
-        Ok(Self { generator, node, dumpers, firewall, ruleset, tracer, counted: 0 })
+        Ok(Self { generator, node, dumpers, firewall, ruleset, forms, tracer, counted: 0 })
     }
 
     /// A first packet, and its answer if it leaves the node.
@@ -93,6 +97,17 @@ impl OracleCase {
             format!("{packet:?}\n\nThe kernel:\n{}\nReplay:\n{}", told_trace(&trace), told_replay(&replay))
         };
         compare(&replay, &trace).with_context(account)?;
+        for (form, ruleset) in &self.forms {
+            let other = ruleset.replay(&query);
+            let is_blind =
+                *form == Form::View && other.endings.iter().any(|it| it.result == Decision::Unknown);
+            if !is_blind {
+                compare(&form.as_the_kernels(other.clone()), &trace)
+                    .with_context(|| format!("{}\nFrom {form:?}:\n{}", account(), told_replay(&other)))?;
+            }
+            let (asked, as_sure) = tally.forms.entry(*form).or_default();
+            (*asked, *as_sure) = (*asked + 1, *as_sure + usize::from(other.result == replay.result));
+        }
         if let Some(before) = before.filter(|_| trace.passed.is_none()) {
             tally.settled_by_counters +=
                 usize::from(self.blames(&before, &query, &trace).with_context(account)?);
@@ -152,7 +167,6 @@ fn load(
         feed(&format!("{tool}-restore"), &[], iptables::rules(generator))?;
         dumpers.push((source, format!("{tool}-save -c")));
     }
-    feed("nft", &["-f", "-"], WITNESS.into())?;
     Ok(dumpers)
 }
 

@@ -53,7 +53,7 @@ impl Ruleset {
         ruleset.gaps.extend(defects.into_iter().map(|defect| Gap::new(Family::Inet, defect)));
 
         // Those that say what they are come first, because the others get the places that are left.
-        runs.sort_by_key(|run| (run.ipv6().is_none(), run.backend().is_none()));
+        runs.sort_by_key(|run| (run.is_verbose, run.ipv6().is_none(), run.backend().is_none()));
         let mut doubts = Uncertainties::default();
         for run in runs {
             ruleset.add_run(run, ipv6, &nft, &mut doubts);
@@ -62,7 +62,7 @@ impl Ruleset {
         let only_other_version = !has_iptables
             && !ruleset.tables.is_empty()
             && !nft.iter().any(|native| native.table.family.sees(ipv6));
-        ruleset.add_native(nft);
+        ruleset.add_native(nft, doubts.verbose);
         for table in &ruleset.tables {
             table
                 .check_nesting()
@@ -81,7 +81,7 @@ impl Ruleset {
             ruleset.add_gap(
                 ipv6,
                 None,
-                format!("{place} is from `iptables -L`, which hides matches: run `{tool}-save`"),
+                format!("{place} is from `iptables -L` without -v, which hides matches: run `{tool}-save`"),
             );
         }
         for (family, name) in listed.iter().take(MAX_TABLES) {
@@ -100,7 +100,16 @@ impl Ruleset {
         Ok(ruleset)
     }
 
-    fn add_run(&mut self, run: Run, asked_ipv6: bool, native: &[NftTable], doubts: &mut Uncertainties) {
+    fn add_run(&mut self, mut run: Run, asked_ipv6: bool, native: &[NftTable], doubts: &mut Uncertainties) {
+        if run.is_verbose {
+            // Any other dump of the same table says more.
+            let (backend, family) = (run.backend(), Family::of(run.ipv6().unwrap_or(asked_ipv6)));
+            run.tables.retain(|listing| {
+                let is_same =
+                    |known: &Table| backend.is_none_or(|it| it == known.backend) && known.family == family;
+                !self.tables().any(|known| is_same(known) && known.name == listing.table.name)
+            });
+        }
         // A table that is there already, with other rules, can't be the same one.
         let clashes = |backend, ipv6| {
             run.tables.iter().any(|listing| {
@@ -138,6 +147,7 @@ impl Ruleset {
             doubts.backend |= run.backend().is_none() && !is_seen_by_nft && !run.tables.is_empty();
             doubts.legacy |= run.warns_of_legacy.is_some();
             doubts.listed |= run.tables.iter().any(|listing| listing.alone);
+            doubts.verbose |= run.is_verbose && !run.tables.is_empty();
             doubts.unfinished |= run.is_unfinished();
             doubts.incompatible.extend(run.incompatible);
         }
@@ -202,7 +212,8 @@ impl Ruleset {
                 )
             }));
         } else if doubts.listed && !["raw", "mangle", "nat"].into_iter().all(has) {
-            self.premises.push(format!("`{tool} -S` shows one table, and the others are assumed to be empty; `{tool}-save` shows all."));
+            let flag = if doubts.verbose { "-L" } else { "-S" };
+            self.premises.push(format!("`{tool} {flag}` shows one table, and the others are assumed to be empty; `{tool}-save` shows all."));
         } else if doubts.unfinished {
             self.premises.push(
                 "The dump lacks its closing line, so podpath assumes that it has no further table.".into(),
@@ -226,6 +237,7 @@ struct Uncertainties {
     backend: bool,
     legacy: bool,
     listed: bool,
+    verbose: bool,
     unfinished: bool,
     incompatible: Vec<String>,
 }
@@ -236,16 +248,16 @@ fn refuse_without_rules(dumps: &Dumps, files: &[SavedFile]) -> anyhow::Result<()
         count <= MAX_TABLES,
         "the dumps have more than {MAX_TABLES} tables, the most that podpath reads; give the dumps of one node"
     );
-    if let Some(place) = &dumps.json
-        && dumps.nft.is_empty()
+    if let Some(why) = &dumps.bad_json
+        && count == 0
     {
-        bail!("{place} is nft's JSON; run `nft list ruleset` without -j");
+        bail!("{why}");
     }
     if let Some(place) = &dumps.hidden
         && dumps.nft.is_empty()
         && dumps.runs.iter().all(|run| run.tables.is_empty())
     {
-        bail!("{place} is from `iptables -L`, which hides matches and tables; run `iptables-save` instead");
+        bail!("{place} is from `iptables -L` without -v, which hides matches; run `iptables-save` instead");
     }
     let names: Vec<&str> = files.iter().map(|file| file.name.as_str()).collect();
     ensure!(

@@ -37,13 +37,20 @@ impl Ruleset {
         }
         // The sets matter only to the rules that name one, which then say that it is missing.
         for (source, why) in firewall.unread.iter().filter(|(source, _)| *source != DumpSource::Ipset) {
+            if why == Firewall::NOT_COLLECTED {
+                let lacks = format!("The bundle lacks the output of `{}`", source.command());
+                ruleset
+                    .premises
+                    .push(format!("{lacks}, so podpath assumes that it would show no further rules."));
+                continue;
+            }
             let (backend, family) = place_of(*source);
             let gap = Gap::new(family, format!("the {backend} rules could not be read: {why}"));
             ruleset
                 .gaps
                 .push(Gap { only_translates: why.starts_with(&Firewall::of_table("nat", "")), ..gap });
         }
-        ruleset.add_native(native);
+        ruleset.add_native(native, firewall.is_unread_because(Firewall::NOT_COLLECTED));
         ruleset.note_written_sets(&written_sets);
         ruleset.tables.retain(|table| {
             table.check_nesting().map_err(|why| ruleset.gaps.push(Gap::new(table.family, why))).is_ok()
@@ -56,8 +63,9 @@ impl Ruleset {
         self.add_table(listing.into_table(backend, ipv6));
     }
 
-    /// After the tables of iptables, for nft repeats those of iptables-nft.
-    pub(super) fn add_native(&mut self, tables: Vec<NftTable>) {
+    /// After the tables of iptables, for nft repeats those of iptables-nft. With `takes_views`, nft's
+    /// view of such a table stands in for it, because no better dump can be expected.
+    pub(super) fn add_native(&mut self, tables: Vec<NftTable>, takes_views: bool) {
         for NftTable { mut table, mut is_view, defect } in tables {
             match self.index_of((Backend::IptablesNft, table.family, &table.name)) {
                 Some(_) if table.has_only_iptables_chains() => continue,
@@ -71,7 +79,10 @@ impl Ruleset {
                 None => {}
             }
             self.gaps.extend(defect.map(|defect| Gap::new(table.family, defect)));
-            if is_view {
+            if is_view && takes_views {
+                let view = format!("The table {} {} is read as nft shows it", table.family, table.name);
+                self.premises.push(format!("{view}. A match that nft hides can go either way."));
+            } else if is_view {
                 let tool = if table.family == Family::Ip6 { "ip6tables-save" } else { "iptables-save" };
                 let why = format!(
                     "nft hides matches in the tables that iptables-nft manages: add the output of `{tool}`"

@@ -15,6 +15,20 @@ pub struct Dump {
     pub text: DumpText,
 }
 
+impl DumpSource {
+    /// The command that prints it.
+    pub fn command(self) -> &'static str {
+        match self {
+            Self::IptablesLegacy => "iptables-legacy-save",
+            Self::Ip6tablesLegacy => "ip6tables-legacy-save",
+            Self::IptablesNft => "iptables-nft-save",
+            Self::Ip6tablesNft => "ip6tables-nft-save",
+            Self::Nftables => "nft list ruleset",
+            Self::Ipset => "ipset save",
+        }
+    }
+}
+
 impl Firewall {
     /// The reason in a trace's first snapshot, where the probes did not wait for the rule tools.
     pub const NOT_READ_YET: &str = "the rule tools had not printed them yet";
@@ -22,6 +36,8 @@ impl Firewall {
     pub const CUT_OFF: &str = "the trace ended first";
     /// The reason in what a trace keeps from its live verdicts. No recording has it.
     pub const NO_MEMORY: &str = "podpath was near its memory limit";
+    /// The reason where a support bundle lacks a tool's output, or a part of it, and nothing shows that it has more rules.
+    pub const NOT_COLLECTED: &str = "the bundle does not have them";
 
     /// No rules at all. nftables stands for every backend, because it sees every packet.
     pub fn unread(why: impl Into<String>) -> Self {

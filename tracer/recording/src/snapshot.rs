@@ -188,6 +188,11 @@ pub struct Link {
 }
 
 impl Link {
+    /// Whether its kind of tunnel has a VNI. A support bundle may not show the number.
+    pub fn has_vni(&self) -> bool {
+        matches!(self.kind.as_deref(), Some("vxlan" | "geneve"))
+    }
+
     /// Whether it is a pod's veth, or a bridge with one.
     pub fn leads_to_pods(&self, node: &Snapshot) -> bool {
         self.to_pod || node.links.iter().any(|port| port.to_pod && port.master == Some(self.index))

@@ -2,22 +2,22 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 
 use super::Exit;
 use crate::cluster::{self, Access};
-use crate::inputs::{self, Inputs};
+use crate::inputs;
 use crate::{render, this_node};
-use podpath_analysis::doctor::{self, Checkup, Facts, Status};
+use podpath_analysis::doctor::{self, Checkup, Status};
 
-/// Find known misconfigurations of this node, of recorded nodes, or of all nodes
+/// Find known misconfigurations of this node, of all nodes, or in support bundles and recordings
 ///
 /// Sends no packet and changes no node's settings. The checks need no BPF, so they also run on a kernel that is too old
 /// to trace. Exits with 1 if it finds a fault, and with 3 if it finds none but could not check everything.
 #[derive(clap::Args)]
 #[command(mut_group("Access", |group| group.requires("cluster")))]
 pub struct Args {
-    /// Recordings, or a folder of them, to check in place of this node
+    /// Support bundles or recordings, as folders or archives, to check in place of this node
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
 
@@ -50,7 +50,10 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
         false if args.files.is_empty() => {
             doctor::examine(&[this_node::facts()?], &inputs::read_objects(&args.objects)?, &[])
         }
-        false => of_recordings(&Inputs::find(&args.files, &args.objects)?)?,
+        false => {
+            let (nodes, objects) = inputs::read_nodes(&args.files, &args.objects)?;
+            doctor::examine(&nodes, &objects, &[])
+        }
     };
     match args.output {
         Format::Text => render::checkup(&checkup, render::stdout()),
@@ -62,18 +65,6 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
         Some(Status::Unknown) => Exit::Inconclusive,
         _ => Exit::NoFault,
     })
-}
-
-fn of_recordings(inputs: &Inputs) -> anyhow::Result<Checkup> {
-    ensure!(
-        !inputs.recordings.is_empty(),
-        "no file named *.podpath is in that folder; `podpath trace -w FILE` writes one"
-    );
-    let (recordings, warnings): (Vec<_>, Vec<_>) =
-        inputs::read_recordings(&inputs.recordings)?.into_iter().unzip();
-    warnings.iter().flatten().for_each(render::warn);
-    let nodes = recordings.into_iter().map(|recording| recording.node).collect();
-    Ok(doctor::examine(&Facts::of_recordings(nodes), &inputs::read_objects(&inputs.objects)?, &[]))
 }
 
 fn of_cluster(access: &Access) -> anyhow::Result<Checkup> {

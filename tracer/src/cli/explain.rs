@@ -3,24 +3,35 @@
 use std::io::Write;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 
 use super::Exit;
-use crate::inputs::read_objects;
+use crate::inputs::{node_named, read_nodes, read_objects};
 use crate::render::{self, FixScope, Printer, Terminal};
 use podpath_analysis::Command;
 use podpath_analysis::diagnose::{self, Question};
+use podpath_analysis::doctor::Facts;
+use podpath_analysis::kubernetes::Objects;
 use podpath_analysis::policy::PolicyFix;
 use podpath_netfilter::{Decision, Ruleset, SavedFile, Tracking, parse_routes};
-use podpath_recording::{CtState, Mark, Proto, Snapshot};
+use podpath_recording::{CtState, Dump, DumpSource, Mark, Proto, Section, Snapshot};
 
 /// Say what saved firewall rules do with a packet; needs no root and no trace
 #[derive(clap::Args)]
 pub struct Args {
-    /// What `iptables-save`, `iptables -S` or `nft list ruleset` printed; - is standard input
-    #[arg(long, value_name = "FILE", required = true, num_args = 1..)]
+    /// What `iptables-save`, `iptables -S`, `iptables -nvL` or `nft list ruleset` printed; - is standard input
+    #[arg(long, value_name = "FILE", required_unless_present = "bundle", num_args = 1..)]
     ruleset: Vec<PathBuf>,
+
+    /// A support bundle, as a folder or an archive, for the rules, routes and objects
+    #[arg(long, value_name = "BUNDLE", num_args = 1.., conflicts_with_all = ["ruleset", "routes"])]
+    bundle: Vec<PathBuf>,
+
+    /// The node to ask about, where the bundles have several
+    #[arg(long, value_name = "NAME", requires = "bundle")]
+    node: Option<String>,
 
     /// What `ipset save` or `ipset list` printed
     #[arg(long, value_name = "FILE")]
@@ -105,10 +116,8 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     let has_port = args.from.1.or(args.to.1).is_some();
     ensure!(args.proto.has_ports() || !has_port, "protocol {} has no ports; leave the port out", args.proto);
 
-    let files = args.ruleset.iter().chain(&args.ipsets).map(|path| SavedFile::read(path));
-    let ruleset = Ruleset::from_saved(&files.collect::<anyhow::Result<Vec<_>>>()?, ipv6)?;
-    let routes = (!args.routes.is_empty()).then(|| routes(&args.routes, ipv6)).transpose()?;
-    let objects = read_objects(&args.objects)?;
+    let SavedNode { ruleset, routes, objects, premises } =
+        if args.bundle.is_empty() { of_files(&args, ipv6)? } else { of_bundle(&args)? };
     let question = Question {
         proto: if args.proto.is_icmp() && ipv6 { Proto::ICMPV6 } else { args.proto },
         from: args.from,
@@ -117,9 +126,10 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
         output: args.out.as_deref(),
         tracking: args.state.into(),
         mark: args.mark,
-        routes: routes.as_ref(),
+        routes: routes.as_deref(),
     };
-    let explanation = diagnose::explain(&ruleset, &question, &objects);
+    let mut explanation = diagnose::explain(&ruleset, &question, &objects);
+    explanation.premises.extend(premises);
 
     let mut out = render::stdout();
     match args.output {
@@ -142,6 +152,41 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
         Decision::Accept => Exit::NoFault,
         Decision::Drop | Decision::Reject => Exit::Fault,
         Decision::Unknown => Exit::Inconclusive,
+    })
+}
+
+struct SavedNode {
+    ruleset: Ruleset,
+    routes: Option<Arc<Snapshot>>,
+    objects: Objects,
+    /// What was assumed in reading a bundle.
+    premises: Vec<String>,
+}
+
+fn of_files(args: &Args, ipv6: bool) -> anyhow::Result<SavedNode> {
+    let files = args.ruleset.iter().chain(&args.ipsets).map(|path| SavedFile::read(path));
+    Ok(SavedNode {
+        ruleset: Ruleset::from_saved(&files.collect::<anyhow::Result<Vec<_>>>()?, ipv6)?,
+        routes: (!args.routes.is_empty()).then(|| routes(&args.routes, ipv6)).transpose()?.map(Arc::new),
+        objects: read_objects(&args.objects)?,
+        premises: Vec::new(),
+    })
+}
+
+fn of_bundle(args: &Args) -> anyhow::Result<SavedNode> {
+    let (nodes, objects) = read_nodes(&args.bundle, &args.objects)?;
+    let Facts { node, snapshot, bundle, .. } = node_named(nodes, args.node.as_deref(), &objects)?;
+    let mut firewall = snapshot.firewall.clone().with_context(|| {
+        format!("the bundle has no rules of {node}; save the output of `iptables-save` and `nft list ruleset` there")
+    })?;
+    for path in &args.ipsets {
+        firewall.dumps.push(Dump { source: DumpSource::Ipset, text: SavedFile::read(path)?.text.into() });
+    }
+    Ok(SavedNode {
+        ruleset: Ruleset::from_firewall(&firewall),
+        routes: snapshot.has(Section::Routes).then_some(snapshot),
+        objects,
+        premises: bundle.into_iter().flat_map(|it| it.premises).collect(),
     })
 }
 

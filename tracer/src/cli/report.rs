@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{bail, ensure};
 
 use super::{Exit, arguments};
-use crate::inputs::{ChangeFiles, Inputs, Run, SavedRun};
+use crate::inputs::{ChangeFiles, Inputs, Run, SavedRun, Unpacked};
 use crate::render::reach::Answers;
 use crate::render::{self, ApplyFix, Format};
 use podpath_analysis::Command;
@@ -14,7 +14,7 @@ use podpath_analysis::policy::reach::{self, Reach};
 /// Join the nodes' recordings, and say what happened to each flow
 #[derive(clap::Args)]
 pub struct Args {
-    /// Recordings, or a folder of them, as `check -w` writes it
+    /// Recordings and pcap files, or a folder or an archive of them, as `check -w` writes it
     #[arg(value_name = "FILE", required = true)]
     files: Vec<PathBuf>,
 
@@ -38,13 +38,14 @@ pub struct Args {
 }
 
 pub fn run(mut args: Args) -> anyhow::Result<Exit> {
-    let inputs = Inputs::find(&args.files, &args.objects)?;
+    let unpacked = Unpacked::of(&args.files)?;
+    let inputs = Inputs::find(&unpacked.paths, &args.objects)?;
     args.render.fix_command = Some(fix_command(&args, !inputs.objects.is_empty()));
     if !args.change.is_empty() {
         return with_change(&args, &inputs);
     }
     let baseline = SavedRun::read(args.baseline.as_deref(), args.render.limits.limits())?;
-    if let [folder] = args.files.as_slice()
+    if let [folder] = unpacked.paths.as_slice()
         && let Some(log) = crate::cluster::folder::log(folder)?
     {
         return super::check::print_result(log, inputs, baseline.as_ref(), args.output, args.render);

@@ -1,5 +1,7 @@
-//! Reads the files that the analysis works on: recordings and saved Kubernetes objects.
+//! Reads the files that the analysis works on: recordings, support bundles and saved Kubernetes objects.
 
+mod archives;
+mod nodes;
 mod recordings;
 
 use std::path::{Path, PathBuf};
@@ -11,6 +13,8 @@ use podpath_analysis::doctor::Facts;
 use podpath_analysis::kubernetes::{Change, Objects};
 use podpath_netfilter::read_saved;
 
+pub use archives::Unpacked;
+pub use nodes::{node_named, read_nodes};
 pub use recordings::{is_recording, read_recordings};
 
 /// The files that a report is made from.
@@ -33,13 +37,6 @@ impl Inputs {
             let mut files: Vec<PathBuf> =
                 entries.with_context(|| format!("cannot list {}", path.display()))?;
             files.sort();
-            let has_extension = |file: &Path, extensions: &[&str]| {
-                file.extension().is_some_and(|own| extensions.iter().any(|extension| own == *extension))
-            };
-            let holds_objects = |file: &Path| {
-                file.file_stem().is_some_and(|stem| stem == "objects")
-                    && has_extension(file, &["json", "yaml"])
-            };
             inputs.objects.extend(files.iter().filter(|file| holds_objects(file)).cloned());
             inputs.recordings.extend(files.into_iter().filter(|file| is_recording(file)));
         }
@@ -54,6 +51,10 @@ impl Inputs {
         report.warnings.extend(warnings.into_iter().flatten());
         Ok(Run { report, objects, nodes, check: None })
     }
+}
+
+fn holds_objects(file: &Path) -> bool {
+    file.file_name().is_some_and(|name| name == "objects.json" || name == "objects.yaml")
 }
 
 /// What the files of one run come to.
@@ -92,8 +93,9 @@ impl SavedRun {
     pub fn read(folder: Option<&Path>, limits: Limits) -> anyhow::Result<Option<Self>> {
         let Some(folder) = folder else { return Ok(None) };
         let read = || {
+            let unpacked = Unpacked::of(&[folder.to_owned()])?;
             let (inputs, log) =
-                (Inputs::find(&[folder.to_owned()], &[])?, crate::cluster::folder::log(folder)?);
+                (Inputs::find(&unpacked.paths, &[])?, crate::cluster::folder::log(&unpacked.paths[0])?);
             ensure!(
                 log.is_some() || !inputs.recordings.is_empty(),
                 "it holds no recording; `check -w FOLDER` saves a run"

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use super::{Printer, Terminal, Tone};
-use podpath_analysis::doctor::{CheckFinding, Checkup, Status, Visibility};
+use podpath_analysis::doctor::{CheckFinding, Checkup, Missing, Status, Visibility};
 use podpath_analysis::prose;
 
 pub fn checkup(checkup: &Checkup, out: impl Write) -> io::Result<()> {
@@ -19,6 +19,7 @@ pub fn checkup(checkup: &Checkup, out: impl Write) -> io::Result<()> {
         }
     };
     let subject = match &checkup.only {
+        Some(only) if only.kernel.is_empty() => only.node.clone(),
         Some(only) => format!("{}, kernel {}", only.node, only.kernel),
         None => prose::counted(checkup.nodes.len() as u64, "node"),
     };
@@ -41,11 +42,12 @@ pub fn checkup(checkup: &Checkup, out: impl Write) -> io::Result<()> {
             &[(Tone::Plain, check.summary.as_deref().unwrap_or_default())],
         )?;
     }
-    if let Some(only) = &checkup.only {
+    missing(&mut printer, checkup)?;
+    if let Some(only) = checkup.only.as_ref().filter(|only| !only.is_from_bundle) {
         printer.blank()?;
         visibility(&mut printer, &only.tracing)?;
     }
-    for node in checkup.nodes.iter().filter(|node| !node.tracing.possible) {
+    for node in checkup.nodes.iter().filter(|node| !node.tracing.possible && !node.is_from_bundle) {
         let why = node.tracing.limits.first().map_or("", String::as_str);
         printer.wrapped(
             &[(Tone::Unsure, "! ")],
@@ -78,6 +80,40 @@ pub(super) fn finding(
         printer.following_fixes(fix)?;
     }
     printer.blank()
+}
+
+/// What was assumed about the support bundles, what they lack, and how to get it.
+fn missing(printer: &mut Printer<impl Write>, checkup: &Checkup) -> io::Result<()> {
+    if !checkup.premises.is_empty() {
+        printer.blank()?;
+    }
+    for premise in &checkup.premises {
+        printer.wrapped(&[(Tone::Unsure, "! ")], &[(Tone::Plain, premise)])?;
+    }
+    if checkup.missing.is_empty() {
+        return Ok(());
+    }
+    printer.blank()?;
+    printer.paragraph(0, Tone::Strong, "The checks would say more with:")?;
+    for Missing { what, command, nodes, checks, .. } in &checkup.missing {
+        let is_everywhere = nodes.len() >= checkup.nodes.len() || nodes.is_empty();
+        let whose = if is_everywhere { String::new() } else { format!(" of {}", prose::list(nodes, 3)) };
+        let checks: Vec<String> = checks.iter().map(|check| check.replace('_', " ")).collect();
+        printer.paragraph(
+            2,
+            Tone::Plain,
+            &format!("{what}{whose}, for {}", prose::list(&checks, usize::MAX)),
+        )?;
+        printer.line(&[(Tone::Plain, "    "), (Tone::Command, command)])?;
+    }
+    let Some(script) = Missing::script(&checkup.missing) else { return Ok(()) };
+    printer.blank()?;
+    printer.paragraph(
+        0,
+        Tone::Plain,
+        "Have this run on each node, and give doctor its file beside the bundles:",
+    )?;
+    printer.line(&[(Tone::Plain, "  "), (Tone::Command, &script)])
 }
 
 fn visibility(printer: &mut Printer<impl Write>, visibility: &Visibility) -> io::Result<()> {

@@ -77,7 +77,7 @@ impl Cluster<'_> {
     /// flannel should have a tunnel device on this node, and has none.
     pub fn missing_tunnel(&self, member: &Member<'_>) -> Option<Conflict> {
         let has_tunnel =
-            |it: &Member<'_>| it.overlays().next().is_some() || it.tunnels().any(|(_, it)| it.vni.is_some());
+            |it: &Member<'_>| it.overlays().next().is_some() || it.tunnels().any(|(link, _)| link.has_vni());
         if !member.is_read() || !member.is_node() && !member.has_flannel_rules() || has_tunnel(member) {
             return None;
         }

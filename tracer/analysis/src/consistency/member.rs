@@ -133,7 +133,7 @@ impl<'a> Member<'a> {
         let locals = overlays.iter().filter_map(|(_, tunnel)| tunnel.local);
         let endpoints = distinct(locals.chain(published.iter().flat_map(|it| &it.endpoints).copied()));
         let internal = self.object.and_then(|node| node.addresses.first());
-        let vxlans = overlays.iter().filter(|(_, tunnel)| tunnel.vni.is_some());
+        let vxlans = overlays.iter().filter(|(link, _)| link.has_vni());
         let tunnel_macs = match published.filter(|_| !self.is_read()) {
             Some(published) => published.tunnel_macs.iter().map(String::as_str).collect(),
             None => vxlans.filter_map(|(link, _)| link.mac.as_deref()).collect(),
@@ -173,6 +173,18 @@ impl<'a> Member<'a> {
         let devices: Vec<IfIndex> =
             defaults.flat_map(|route| &route.next_hops).map(|hop| hop.device).collect();
         addresses_on(self.state, |link| devices.contains(&link.index)).map(|own| own.net.addr()).collect()
+    }
+
+    /// Its tunnel's endpoint, or else the only address that could be one.
+    pub(super) fn sure_endpoint(&self, ipv6: bool) -> Option<IpAddr> {
+        let is_of_family = |address: &IpAddr| address.is_ipv6() == ipv6;
+        self.endpoints().iter().copied().find(is_of_family).or_else(|| {
+            let is_nic = |link: &Link| {
+                link.tunnel.is_none() && link.kind.as_deref() != Some("dummy") && !self.is_local_only(link)
+            };
+            let own = Vec::from_iter(self.state.addresses_on(is_nic).into_iter().filter(is_of_family));
+            own.first().copied().filter(|_| own.len() == 1)
+        })
     }
 
     /// The devices that have those addresses.

@@ -108,6 +108,16 @@ impl<'a> Cluster<'a> {
         self.members.iter().filter(move |member| member.name != of.name)
     }
 
+    /// Where the tunnel's packets for this next hop should go.
+    pub fn endpoint_behind(&self, next_hop: IpAddr) -> Option<IpAddr> {
+        let listed = self.objects.tunnel_owner(next_hop);
+        let is_owner = |member: &&Member<'_>| {
+            member.state.device_of(next_hop).is_some()
+                || member.object.is_some_and(|it| Some(&*it.name) == listed)
+        };
+        self.members.iter().find(is_owner)?.sure_endpoint(next_hop.is_ipv6())
+    }
+
     /// The node that has a pod with this address, or else the range that it is in.
     pub fn pod_owner(&self, address: IpAddr) -> Option<&Member<'a>> {
         let listed = self.objects.pod_at(address).and_then(|pod| pod.node.as_deref());

@@ -83,6 +83,19 @@ impl Cluster<'_> {
                 let Some(entry) = fdb().find(|entry| entry.mac == mac) else { return missing("FDB entry") };
                 entry.remote
             }
+            // A support bundle has no FDB, so its entry is taken to be right. A light snapshot has no rules either.
+            "vxlan"
+                if !from.state.has(Section::Fdb)
+                    && from.state.has(Section::Firewall)
+                    && tunnel.remote.is_none() =>
+            {
+                let mut neighbours = from.state.neighbours.iter();
+                let is_listed = neighbours.any(|it| (it.device, it.address) == (device.index, next_hop));
+                if from.state.has(Section::Neighbours) && !is_listed {
+                    return missing("neighbour entry");
+                }
+                to?.sure_endpoint(address.is_ipv6())?
+            }
             "wireguard" if from.state.has(Section::WireguardPeers) => {
                 let peer = tunnel.peers.iter().find(|it| it.allowed.iter().any(|net| net.contains(&address)));
                 let Some(peer) = peer else { return missing("WireGuard peer") };

@@ -9,7 +9,7 @@ use super::{Cluster, Controller, MAX_NAMED, Member, inferred};
 use crate::diagnose::Cause;
 use crate::kubernetes::Service;
 use crate::{Finding, Fix, prose};
-use podpath_recording::{Link, Proto, Section};
+use podpath_recording::{Firewall, Link, Proto, Section};
 
 /// How a node's rules for one Service port are out of date.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,7 +60,13 @@ impl Member<'_> {
         self.service_rules().is_empty() && (has_ipvs || self.state.links.iter().any(translates))
     }
 
-    /// Whether a Service that its rules lack is really missing.
+    /// Whether a Service that its rules lack is really missing. A bundle that has kube-proxy's rules has them all.
+    pub fn has_service_rules(&self) -> bool {
+        let mut unread = self.state.firewall.iter().flat_map(|firewall| &firewall.unread);
+        self.has_all_rules()
+            || (!self.service_rules().is_empty() && unread.all(|(_, why)| why == Firewall::NOT_COLLECTED))
+    }
+
     pub fn has_all_rules(&self) -> bool {
         self.state.firewall.as_ref().is_some_and(|firewall| firewall.unread.is_empty())
             && (self.state.has(Section::VirtualServers) || self.state.link_named("kube-ipvs0").is_none())
@@ -103,7 +109,7 @@ impl<'c, 'a> ServiceView<'c, 'a> {
         let proxied = cluster
             .members
             .iter()
-            .filter(|member| member.has_all_rules() && !member.service_rules().is_empty());
+            .filter(|member| member.has_service_rules() && !member.service_rules().is_empty());
         let nodes =
             proxied.map(|member| (member, member.service_rules().of(frontend).next().map(|(_, port)| port)));
         Self { cluster, frontend, service, listed, nodes: nodes.collect() }
@@ -150,7 +156,7 @@ impl<'c, 'a> ServiceView<'c, 'a> {
         let is_required =
             |service: &Service| self.frontend.is_node_port() || service.cluster_addresses.contains(&address);
         let is_usual = self.holders() > 0 && 2 * self.holders() >= self.nodes.len();
-        member.has_all_rules()
+        member.has_service_rules()
             && member.is_node()
             && !member.has_other_proxy()
             && (self.service.is_some_and(is_required) || is_usual)
@@ -298,7 +304,7 @@ impl<'c, 'a> ServiceView<'c, 'a> {
             Some(_) if !backends.is_empty() => format!("The rules on {nodes} send it to {}.", addresses(&backends)),
             Some(Some(_)) => format!("The rules on {nodes} have it with no backend."),
             Some(None) => format!("The rules on {nodes} do not have that Service."),
-            None if self.cluster.others(member).any(Member::has_all_rules) => {
+            None if self.cluster.others(member).any(Member::has_service_rules) => {
                 "The other recorded nodes are no different. So every kube-proxy is behind, or the objects were saved at another time.".to_owned()
             }
             None => "This holds if the objects were saved at that time. Another node's recording would confirm it.".to_owned(),

@@ -56,8 +56,9 @@ impl<'a> Member<'a> {
     }
 
     fn end_that_takes(&self, sent: Encapsulated<'_>) -> Option<&'a Link> {
-        let takes =
-            |tunnel: &Tunnel| sent.port.is_none() || (tunnel.port, tunnel.vni) == (sent.port, sent.vni);
+        let takes = |tunnel: &Tunnel| {
+            sent.port.is_none() || (may_equal(tunnel.port, sent.port) && may_equal(tunnel.vni, sent.vni))
+        };
         self.ends(sent)
             .into_iter()
             .filter(|(_, tunnel)| takes(tunnel))
@@ -150,7 +151,7 @@ impl Cluster<'_> {
         next_hop: IpAddr,
         remote: IpAddr,
     ) -> Option<Conflict> {
-        let tunnel = device.tunnel.as_ref().filter(|tunnel| tunnel.vni.is_some())?;
+        let tunnel = device.tunnel.as_ref().filter(|_| device.has_vni())?;
         let far =
             to.end_that_takes(Encapsulated { kind: "vxlan", port: tunnel.port, vni: tunnel.vni, to: remote });
         let published = to.object.map_or(&[][..], |node| &node.published.tunnel_macs);
@@ -222,6 +223,11 @@ impl Cluster<'_> {
         let odd = if count(far.mtu) < count(device.mtu) { to } else { from };
         Some(Conflict::new(Kind::TunnelMtu, odd, Finding { mtu: Some(far.mtu), ..finding }))
     }
+}
+
+/// A support bundle may not show a setting.
+fn may_equal<T: PartialEq>(a: Option<T>, b: Option<T>) -> bool {
+    a.zip(b).is_none_or(|(a, b)| a == b)
 }
 
 fn kind_name(kind: &str) -> String {

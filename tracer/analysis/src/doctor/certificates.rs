@@ -14,7 +14,7 @@ const ADVICE: &str = "Have the kubelet's certificate issued again. RKE2 and k3s 
 
 pub fn check(facts: &Facts, cluster: &Cluster<'_>) -> CheckResult {
     let Some(names) = &facts.names else {
-        return CheckResult::Skipped("A recording has no certificate. Run doctor on the node.".into());
+        return CheckResult::Skipped(facts.without_names());
     };
     // No client can verify the one that a kubelet signs for itself, as `NAME@TIME`. So none looks at it.
     let is_issued =

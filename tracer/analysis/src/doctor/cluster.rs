@@ -21,7 +21,7 @@ pub const CHECKS: [(&str, CheckFn); 5] = [
 ];
 
 const NOTHING_TO_COMPARE: &str =
-    "There is nothing to compare: give other nodes' recordings, --objects or --cluster.";
+    "There is nothing to compare: give other nodes' recordings or bundles, --objects or --cluster.";
 
 fn read<'c, 'a>(cluster: &'c Cluster<'a>) -> impl Iterator<Item = &'c Member<'a>> + Clone {
     cluster.members.iter().filter(|member| member.is_read())
@@ -178,7 +178,7 @@ fn frontends(cluster: &Cluster<'_>) -> BTreeSet<Frontend> {
 }
 
 fn services(cluster: &Cluster<'_>, all: &[Facts]) -> CheckResult {
-    let (nodes, unread): (Vec<_>, Vec<_>) = read(cluster).partition(|member| member.has_all_rules());
+    let (nodes, unread): (Vec<_>, Vec<_>) = read(cluster).partition(|member| member.has_service_rules());
     let unread: Vec<&str> = unread.iter().map(|member| member.name).collect();
     let unknown = format!("Not all rules of {} were read.", prose::list(&unread, 3));
     if all.len() < 2 && cluster.objects.services().next().is_none() {

@@ -1,5 +1,6 @@
-//! What doctor knows of one node: read there, or taken from a recording.
+//! What doctor knows of one node: read there, or taken from a recording or a support bundle.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use ipnet::IpNet;
@@ -7,7 +8,7 @@ use ipnet::IpNet;
 use crate::consistency::calico_pools;
 use crate::diagnose::tell_namesakes_apart;
 use crate::path::RecordedNode;
-use podpath_recording::{Features, Names, Snapshot};
+use podpath_recording::{Features, Link, Names, Snapshot};
 
 /// What the probes can and can't see on a node, or why they can't be loaded.
 pub type Probes = Result<(Features, Vec<String>), String>;
@@ -22,6 +23,16 @@ pub struct Facts {
     /// A recording has none.
     pub names: Option<Names>,
     pub probes: Probes,
+    pub bundle: Option<Bundled>,
+}
+
+/// How far a snapshot from a support bundle can be trusted.
+#[derive(Clone)]
+pub struct Bundled {
+    /// The devices' kinds and a tunnel's port are inferred from their names.
+    pub has_inferred_devices: bool,
+    /// What was assumed in reading it, each as a sentence.
+    pub premises: Vec<String>,
 }
 
 impl Facts {
@@ -40,6 +51,22 @@ impl Facts {
         nodes.into_iter().map(Self::of_recording).collect()
     }
 
+    /// Names machines that have one name `NAME@ADDRESS`, as recordings are. The nodes are in the order of their names.
+    pub fn tell_namesakes_apart(nodes: &mut [Self]) {
+        for namesakes in nodes.chunk_by_mut(|a, b| a.node == b.node).filter(|all| all.len() > 1) {
+            let is_nic = |link: &Link| link.tunnel.is_none();
+            let addresses: Vec<_> =
+                namesakes.iter().map(|facts| facts.snapshot.addresses_on(is_nic)).collect();
+            for (place, facts) in namesakes.iter_mut().enumerate() {
+                let is_own =
+                    |address: &&IpAddr| addresses.iter().filter(|all| all.contains(address)).count() == 1;
+                let own =
+                    addresses[place].iter().find(is_own).map_or((place + 1).to_string(), IpAddr::to_string);
+                facts.node = format!("{}@{own}", facts.node);
+            }
+        }
+    }
+
     pub fn of_recording(node: &RecordedNode) -> Self {
         let (own, mut pods): (Vec<_>, Vec<_>) =
             node.last_states().cloned().partition(|it| it.netns == node.netns);
@@ -53,7 +80,14 @@ impl Facts {
             pods,
             names: None,
             probes: Ok((node.header.features, node.header.limits.clone())),
+            bundle: None,
         }
+    }
+
+    /// Why the checks of names and certificates have nothing to look at.
+    pub(super) fn without_names(&self) -> String {
+        let source = if self.bundle.is_some() { "The bundle" } else { "A recording" };
+        format!("{source} has no certificate of the kubelet. Run doctor on the node.")
     }
 
     /// The cluster's pod addresses, as far as this node shows them.

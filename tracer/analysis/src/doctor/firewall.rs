@@ -12,7 +12,8 @@ use crate::diagnose::Cause;
 use crate::kubernetes::Objects;
 use crate::policy::{self, Allowance, DropContext};
 use crate::prose;
-use podpath_netfilter::{Decision, Ending, Query, Ruleset, Way};
+use podpath_netfilter::{Decision, Ending, Query, Replay, Ruleset, Way};
+use podpath_recording::Section;
 
 /// A node's rules, and what their explanation takes.
 #[derive(Clone, Copy)]
@@ -22,7 +23,17 @@ pub(super) struct Firewall<'a> {
     pub objects: &'a Objects,
 }
 
-impl Firewall<'_> {
+impl<'a> Firewall<'a> {
+    fn context(&self, traffic: &Traffic<'_>, packet: &Query<'_>, ending: &'a Ending) -> DropContext<'a> {
+        DropContext {
+            node: Some(&self.facts.node),
+            host: Some(&self.facts.snapshot),
+            is_tunnel: traffic.is_tunnel,
+            tracking: packet.tracking,
+            ..DropContext::new(self.ruleset, ending, self.objects)
+        }
+    }
+
     pub fn explain(
         &self,
         traffic: &Traffic<'_>,
@@ -30,14 +41,25 @@ impl Firewall<'_> {
         ending: &Ending,
         allowance: Option<Allowance>,
     ) -> Option<Finding> {
-        policy::explain_drop(&DropContext {
-            node: Some(&self.facts.node),
-            host: Some(&self.facts.snapshot),
-            is_tunnel: traffic.is_tunnel,
-            tracking: packet.tracking,
-            allowance,
-            ..DropContext::new(self.ruleset, ending, self.objects)
-        })
+        policy::explain_drop(&DropContext { allowance, ..self.context(traffic, packet, ending) })
+    }
+
+    /// Says too whether it took the objects to decide.
+    fn replay(&self, traffic: &Traffic<'_>, packet: &Query<'_>) -> (Replay, bool) {
+        let replay = self.ruleset.replay(packet);
+        match policy::settled(&replay, |ending| self.context(traffic, packet, ending)) {
+            Some(settled) => (settled, true),
+            None => (replay, false),
+        }
+    }
+
+    /// Whether nothing but a NetworkPolicy could stop the packet.
+    fn is_up_to_policy(&self, traffic: &Traffic<'_>, packet: &Query<'_>, replay: &Replay) -> bool {
+        let is_policy = |ending| {
+            self.explain(traffic, packet, ending, None).is_some_and(|it| it.cause == Cause::NetworkPolicy)
+        };
+        replay.omitted == 0
+            && replay.endings.iter().all(|ending| ending.result == Decision::Accept || is_policy(ending))
     }
 }
 
@@ -85,11 +107,20 @@ pub fn check(facts: &Facts, cluster: &Cluster<'_>) -> CheckResult {
     let Some(firewall) = &facts.snapshot.firewall else {
         return CheckResult::Unknown("The rules were not read.".into());
     };
-    let (ruleset, required) = (Ruleset::from_firewall(firewall), required_traffic(facts, cluster));
+    // A bundle's check stays open for what it lacks, so that need not hide a fault in the rest.
+    let mut shown = firewall.clone();
+    if facts.bundle.is_some() {
+        shown.unread.iter_mut().for_each(|(_, why)| *why = podpath_recording::Firewall::NOT_COLLECTED.into());
+    } else if let Some(section) =
+        [Section::Fdb, Section::Listeners].into_iter().find(|&it| !facts.snapshot.has(it))
+    {
+        return CheckResult::unread(section);
+    }
+    let (ruleset, required) = (Ruleset::from_firewall(&shown), required_traffic(facts, cluster));
     let rules = Firewall { facts, ruleset: &ruleset, objects: cluster.objects };
     let mut groups: Vec<Vec<Blocked<'_>>> = Vec::new();
-    let mut unknown_reason =
-        firewall.unread.first().map(|(_, why)| format!("Some rules can't be read: {why}."));
+    let unread = firewall.unread.first().filter(|_| facts.bundle.is_none());
+    let mut unknown_reason = unread.map(|(_, why)| format!("Some rules can't be read: {why}."));
     for traffic in &required {
         let blocked = judge(rules, traffic).unwrap_or_else(|why| {
             unknown_reason.get_or_insert(why);
@@ -126,13 +157,17 @@ fn passed(required: &[Traffic<'_>]) -> String {
 fn judge<'a>(firewall: Firewall<'_>, traffic: &'a Traffic<'a>) -> Result<Vec<Blocked<'a>>, String> {
     let (mut blocked, mut unknown_reason): (Vec<Blocked<'a>>, _) = (Vec::new(), None);
     for packet in &traffic.packets {
-        let replay = firewall.ruleset.replay(packet);
+        let (replay, is_settled) = firewall.replay(traffic, packet);
         match (replay.result, traffic.peers) {
             (Decision::Accept, Peers::Nodes) => continue,
             (Decision::Accept, _) => return Ok(Vec::new()),
             (Decision::Drop | Decision::Reject, _) => {}
+            (Decision::Unknown, Peers::Pods) if firewall.is_up_to_policy(traffic, packet, &replay) => {
+                return Ok(Vec::new());
+            }
             (Decision::Unknown, _) => {
-                let reason = replay.endings.iter().flat_map(|ending| &ending.reasons).next();
+                let reason =
+                    replay.doubts.iter().chain(replay.endings.iter().flat_map(|it| &it.reasons)).next();
                 let reason = reason.map(|reason| format!(": {reason}")).unwrap_or_default();
                 unknown_reason.get_or_insert(format!(
                     "podpath can't tell whether the rules block {}{reason}.",
@@ -141,7 +176,8 @@ fn judge<'a>(firewall: Firewall<'_>, traffic: &'a Traffic<'a>) -> Result<Vec<Blo
                 continue;
             }
         }
-        let Some(ending) = replay.endings.into_iter().next() else { continue };
+        // Of several, this one stops the packet even if it gets past the others.
+        let Some(ending) = replay.endings.into_iter().rev().max_by_key(|it| it.steps.len()) else { continue };
         let (near, _) = ends(packet);
         let is_alike = |it: &&mut Blocked<'_>| {
             it.ending.rule == ending.rule && (ends(it.packet).0 == near || traffic.peers == Peers::Pods)
@@ -151,6 +187,7 @@ fn judge<'a>(firewall: Firewall<'_>, traffic: &'a Traffic<'a>) -> Result<Vec<Blo
             continue;
         }
         let finding = firewall.explain(traffic, packet, &ending, None);
+        let finding = finding.map(|it| it.noting(is_settled.then(|| policy::SETTLED.to_owned())));
         blocked.extend(finding.map(|finding| Blocked {
             traffic,
             packet,

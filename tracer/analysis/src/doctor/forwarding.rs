@@ -5,7 +5,7 @@ use crate::diagnose::Cause;
 use crate::diagnose::forwarding::{PERSISTENCE_NOTE, switched_off};
 use crate::prose;
 use crate::{Command, Fix, Location};
-use podpath_recording::{Link, NextHop, Snapshot};
+use podpath_recording::{Link, NextHop, Section, Snapshot};
 
 const IPV4: &str = "net.ipv4.ip_forward";
 const IPV6: &str = "net.ipv6.conf.all.forwarding";
@@ -13,7 +13,10 @@ const IPV6: &str = "net.ipv6.conf.all.forwarding";
 pub fn check(facts: &Facts) -> CheckResult {
     let node = &facts.snapshot;
     if node.sysctl(IPV4).is_none() {
-        return CheckResult::Unknown(format!("{IPV4} can't be read."));
+        return match node.has(Section::Sysctls) {
+            true => CheckResult::Unknown(format!("{IPV4} can't be read.")),
+            false => CheckResult::unread(Section::Sysctls),
+        };
     }
     let pod_network = facts.pod_network();
     let ipv6 = pod_network.iter().any(|range| range.addr().is_ipv6());

@@ -8,6 +8,7 @@ mod facts;
 mod firewall;
 mod firewall_fix;
 mod forwarding;
+mod missing;
 mod names;
 mod reverse_path;
 mod traffic;
@@ -15,9 +16,13 @@ mod tunnel_mtu;
 mod tunnels;
 mod visibility;
 
+use std::collections::BTreeSet;
+
 use serde::{Serialize, Serializer};
 
-pub use self::facts::{Facts, Probes};
+pub use self::facts::{Bundled, Facts, Probes};
+use self::missing::Lack;
+pub use self::missing::Missing;
 pub use self::visibility::Visibility;
 use crate::consistency::{Cluster, Profiles};
 use crate::diagnose::{Cause, Evidence};
@@ -25,17 +30,17 @@ use crate::kubernetes::Objects;
 use crate::prose;
 use crate::{Finding, Fix};
 use podpath_netfilter::RuleRef;
-use podpath_recording::Section::{self, Addresses, LinkDetails, Routes, Sysctls};
+use podpath_recording::Section::{self, Addresses, LinkDetails, Links, Routes, Sysctls};
 
 type CheckFn = fn(&Facts, &Cluster<'_>) -> CheckResult;
 
 /// Each with the sections of the snapshot that it needs.
 const CHECKS: [(&str, &[Section], CheckFn); 8] = [
-    ("forwarding", &[LinkDetails, Routes, Sysctls], |facts, _| forwarding::check(facts)),
-    ("reverse_path", &[LinkDetails, Addresses, Routes, Sysctls], |facts, _| reverse_path::check(facts)),
+    ("forwarding", &[Links, Routes], |facts, _| forwarding::check(facts)),
+    ("reverse_path", &[Links, Addresses, Routes, Sysctls], reverse_path::check),
     ("tunnel_up", &[LinkDetails, Addresses], |facts, _| tunnels::check(facts)),
-    ("tunnel_mtu", &[LinkDetails, Routes], |facts, _| tunnel_mtu::check(facts)),
-    ("firewall", &[LinkDetails, Addresses, Routes, Section::Fdb, Section::Listeners], firewall::check),
+    ("tunnel_mtu", &[LinkDetails, Routes], tunnel_mtu::check),
+    ("firewall", &[Links, Addresses, Routes], firewall::check),
     ("conntrack", &[Sysctls], |facts, _| conntrack::check(facts)),
     ("names", &[], |facts, _| names::check(facts)),
     ("certificates", &[], certificates::check),
@@ -56,6 +61,12 @@ pub struct Checkup {
     /// Where there are several.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub nodes: Vec<NodeSummary>,
+    /// What the support bundles lack.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub missing: Vec<Missing>,
+    /// What was assumed in reading them, each as a sentence.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub premises: Vec<String>,
 }
 
 #[derive(Debug, Serialize)]
@@ -63,6 +74,9 @@ pub struct NodeSummary {
     pub node: String,
     pub kernel: String,
     pub tracing: Visibility,
+    /// Then nothing is known about tracing.
+    #[serde(skip)]
+    pub is_from_bundle: bool,
 }
 
 #[derive(Debug, Serialize)]
@@ -155,8 +169,25 @@ enum CheckResult {
 }
 
 impl CheckResult {
+    fn unread(section: Section) -> Self {
+        Self::Unknown(format!("The node's {} were not read.", section_name(section)))
+    }
+
     fn found_or(self, findings: Vec<Finding>) -> Self {
         if findings.is_empty() { self } else { Self::Found(findings) }
+    }
+
+    /// A check that found nothing has not passed if the bundles lack something that it looks at.
+    fn despite<'l>(self, check: &str, lacks: impl IntoIterator<Item = &'l Lack>) -> Self {
+        let open = lacks.into_iter().filter(|lack| lack.keeps_open(check));
+        let open = Vec::from_iter(open.map(|lack| lack.what.as_str()).collect::<BTreeSet<_>>());
+        match self {
+            Self::Passed(_) if !open.is_empty() => Self::Unknown(format!(
+                "No fault shows, but the bundle lacks {}.",
+                prose::list(&open, usize::MAX)
+            )),
+            other => other,
+        }
     }
 }
 
@@ -168,22 +199,36 @@ pub fn examine(all: &[Facts], objects: &Objects, unreached: &[(String, String)])
         node: facts.node.clone(),
         kernel: facts.kernel.clone(),
         tracing: Visibility::of(facts),
+        is_from_bundle: facts.bundle.is_some(),
     };
     let mut nodes: Vec<NodeSummary> = all.iter().map(summary).collect();
     let only = if nodes.len() == 1 { nodes.pop() } else { None };
-    let mut checkup = Checkup { schema: 1, only, findings: Vec::new(), checks: Vec::new(), nodes };
+    let premises: BTreeSet<&String> =
+        all.iter().flat_map(|it| &it.bundle).flat_map(|it| &it.premises).collect();
+    let mut checkup = Checkup {
+        schema: 1,
+        only,
+        findings: Vec::new(),
+        checks: Vec::new(),
+        nodes,
+        missing: Vec::new(),
+        premises: premises.into_iter().cloned().collect(),
+    };
+    let lacks: Vec<(&Facts, Vec<Lack>)> =
+        all.iter().map(|facts| (facts, Lack::of(facts, &cluster))).collect();
     for (name, sections, check) in CHECKS {
         let on_node = |facts: &Facts| match sections.iter().find(|&&section| !facts.snapshot.has(section)) {
-            Some(&section) => {
-                CheckResult::Unknown(format!("The node's {} were not read.", section_name(section)))
-            }
+            Some(&section) => CheckResult::unread(section),
             None => check(facts, &cluster),
         };
-        checkup.add(name, merge(all.iter().map(|facts| (facts.node.as_str(), on_node(facts))).collect()));
+        let results =
+            lacks.iter().map(|(facts, lacks)| (facts.node.as_str(), on_node(facts).despite(name, lacks)));
+        checkup.add(name, merge(results.collect()));
     }
     for (name, check) in cluster::CHECKS {
-        checkup.add(name, check(&cluster, all));
+        checkup.add(name, check(&cluster, all).despite(name, lacks.iter().flat_map(|(_, lacks)| lacks)));
     }
+    checkup.missing = missing::list(&lacks, &checkup.checks, &cluster);
     if let Some((_, why)) = unreached.first() {
         let names: Vec<&str> = unreached.iter().map(|(node, _)| node.as_str()).collect();
         checkup.add(
@@ -196,7 +241,7 @@ pub fn examine(all: &[Facts], objects: &Objects, unreached: &[(String, String)])
 
 fn section_name(section: Section) -> &'static str {
     match section {
-        LinkDetails => "devices",
+        Links | LinkDetails => "devices",
         Addresses => "addresses",
         Routes => "routes",
         Sysctls => "sysctls",

@@ -11,9 +11,7 @@ const NODE_USER: &str = "system:node:";
 
 pub fn check(facts: &Facts) -> CheckResult {
     let Some(names) = &facts.names else {
-        return CheckResult::Skipped(
-            "A recording has no hostname or certificate. Run doctor on the node.".into(),
-        );
+        return CheckResult::Skipped(facts.without_names());
     };
     let hostname = &names.hostname;
     if names.node.is_none() && names.certificates.is_empty() {

@@ -6,6 +6,7 @@ use ipnet::IpNet;
 
 use super::tunnels::{self, PeerPath, address_of};
 use super::{CheckResult, Facts, fault};
+use crate::consistency::Cluster;
 use crate::diagnose::rp_filter::mode;
 use crate::diagnose::{Cause, words};
 use crate::{Finding, Fix};
@@ -27,7 +28,7 @@ struct Arrival<'a> {
     sender: String,
 }
 
-pub fn check(facts: &Facts) -> CheckResult {
+pub fn check(facts: &Facts, cluster: &Cluster<'_>) -> CheckResult {
     let node = &facts.snapshot;
     let strict: Vec<&Link> = node
         .links
@@ -37,8 +38,9 @@ pub fn check(facts: &Facts) -> CheckResult {
     if strict.is_empty() {
         return CheckResult::Passed("No device has strict rp_filter.".into());
     }
-    let paths =
-        |(link, tunnel)| tunnels::peer_paths(node, link, tunnel).into_iter().map(move |path| (link, path));
+    let paths = |(link, tunnel)| {
+        tunnels::peer_paths(node, link, tunnel, cluster).into_iter().map(move |path| (link, path))
+    };
     let paths: Vec<(&Link, PeerPath)> = tunnels::working(node).flat_map(paths).collect();
     let finding =
         |device: &&Link| arrivals(node, device, &paths).iter().find_map(|arrival| asymmetry(facts, arrival));

@@ -69,7 +69,7 @@ pub fn required_traffic<'a>(facts: &'a Facts, cluster: &Cluster<'_>) -> Vec<Traf
     let node = &facts.snapshot;
     let (mut required, mut nodes) = (Vec::new(), direct_paths(facts));
     for (link, tunnel) in tunnels::working(node) {
-        let paths = tunnels::peer_paths(node, link, tunnel);
+        let paths = tunnels::peer_paths(node, link, tunnel, cluster);
         nodes.extend(&paths);
         required.extend(tunnel_traffic(node, cluster, link, tunnel, paths));
     }
@@ -107,7 +107,7 @@ pub fn required_traffic<'a>(facts: &'a Facts, cluster: &Cluster<'_>) -> Vec<Traf
         })
     });
     required.push(kubelet("to the kubelet", Peers::Pods, to_kubelet.take(MAX_PACKETS).collect()));
-    required.extend(pod_traffic(facts, &pods, &blocks));
+    required.extend(pod_traffic(facts, cluster, &pods, &blocks));
     required.retain(|traffic| !traffic.packets.is_empty());
     required
 }
@@ -192,7 +192,12 @@ fn tunnel_traffic<'a>(
     ]
 }
 
-fn pod_traffic<'a>(facts: &'a Facts, pods: &[(IpAddr, &'a Link)], blocks: &[Block<'a>]) -> Vec<Traffic<'a>> {
+fn pod_traffic<'a>(
+    facts: &'a Facts,
+    cluster: &Cluster<'_>,
+    pods: &[(IpAddr, &'a Link)],
+    blocks: &[Block<'a>],
+) -> Vec<Traffic<'a>> {
     let forwarded = |(from, input): (IpAddr, &'a Link), (to, output): (IpAddr, &'a Link)| Query {
         input: Some(&input.name),
         output: Some(&output.name),
@@ -221,12 +226,15 @@ fn pod_traffic<'a>(facts: &'a Facts, pods: &[(IpAddr, &'a Link)], blocks: &[Bloc
             pairs().map(|(own, far)| forwarded(own, far)).collect(),
         ),
     ];
-    for &pod in pods.iter().filter(|(pod, _)| listens_on_kubelet_port(facts, *pod)) {
+    for &pod in pods.iter().filter(|(pod, _)| listens_on_kubelet_port(facts, cluster, *pod)) {
         let from_host = |block: &Block<'a>| forwarded((block.host, block.device), pod);
         required.push(Traffic {
-            what: format!("TCP {KUBELET_PORT} to the pod at {}, which listens there,", pod.0),
-            purpose: "An API server on another node calls metrics-server and webhooks this way, unless a konnectivity \
-                      tunnel carries its calls.",
+            what: match cluster.objects.describe(pod.0) {
+                Some(name) => format!("TCP {KUBELET_PORT} to the {name} at {}", pod.0),
+                None => format!("TCP {KUBELET_PORT} to the pod at {}", pod.0),
+            },
+            purpose: "The pod serves that port. An API server on another node calls metrics-server and webhooks this \
+                      way, unless a konnectivity tunnel carries its calls.",
             peers: Peers::SomeNode,
             is_tunnel: false,
             packets: remote(pod.0).map(from_host).collect(),
@@ -270,14 +278,13 @@ fn known_or_subnet<'a>(
     if !known.is_empty() {
         return (Peers::Nodes, known);
     }
-    let Some((subnet, device)) = tunnels::likely_uplink(node, tunnel) else {
-        return (Peers::Subnet(IpNet::default()), Vec::new());
+    let uplinks = tunnels::likely_uplinks(node, tunnel);
+    let paths = |&(subnet, device): &(IpNet, &'a Link)| {
+        let hosts = subnet.hosts().filter(|&host| !node.is_local(host)).take(MAX_PACKETS);
+        hosts.map(move |peer| PeerPath { local: subnet.addr(), peer, device })
     };
-    let hosts = subnet.hosts().filter(|&host| !node.is_local(host)).take(MAX_PACKETS);
-    (
-        Peers::Subnet(subnet.trunc()),
-        hosts.map(|peer| PeerPath { local: subnet.addr(), peer, device }).collect(),
-    )
+    let subnet = uplinks.first().map(|(subnet, _)| subnet.trunc()).unwrap_or_default();
+    (Peers::Subnet(subnet), uplinks.iter().flat_map(paths).collect())
 }
 
 /// Another node's pods, and the device that they are behind.
@@ -327,10 +334,17 @@ fn local_pods(facts: &Facts) -> Vec<(IpAddr, &Link)> {
         .collect()
 }
 
-fn listens_on_kubelet_port(facts: &Facts, address: IpAddr) -> bool {
-    let listeners =
-        facts.pods.iter().filter(|pod| pod.device_of(address).is_some()).flat_map(|pod| &pod.listeners);
-    let mut on_port =
-        listeners.filter(|listener| (listener.proto, listener.port) == (Proto::TCP, KUBELET_PORT));
-    on_port.any(|listener| listener.address.is_unspecified() || listener.address == address)
+/// Where the pod's sockets were not read, its object or a Service's backends say so.
+fn listens_on_kubelet_port(facts: &Facts, cluster: &Cluster<'_>, address: IpAddr) -> bool {
+    if let Some(pod) = facts.pods.iter().find(|pod| pod.device_of(address).is_some()) {
+        let mut on_port = pod.listeners.iter().filter(|it| (it.proto, it.port) == (Proto::TCP, KUBELET_PORT));
+        return on_port.any(|listener| listener.address.is_unspecified() || listener.address == address);
+    }
+    let mut ports = cluster.objects.pod_at(address).into_iter().flat_map(|pod| &pod.ports);
+    let mut proxied =
+        cluster.member(&facts.node).into_iter().flat_map(|member| member.service_rules().ports());
+    ports.any(|port| (port.protocol.0, port.container_port) == (Proto::TCP, KUBELET_PORT))
+        || proxied.any(|(it, port)| {
+            it.proto == Proto::TCP && port.backends.contains(&(address, KUBELET_PORT).into())
+        })
 }

@@ -2,6 +2,7 @@
 
 use super::tunnels::{self, PeerPath};
 use super::{CheckResult, Facts, fault};
+use crate::consistency::Cluster;
 use crate::diagnose::Cause;
 use crate::{Finding, Fix};
 use podpath_recording::{Link, RouteQuery, Routed, Snapshot, Tunnel};
@@ -13,11 +14,11 @@ struct Underlay<'a> {
     ipv6: bool,
 }
 
-pub fn check(facts: &Facts) -> CheckResult {
+pub fn check(facts: &Facts, cluster: &Cluster<'_>) -> CheckResult {
     let node = &facts.snapshot;
     let (mut fitting, mut findings) = (Vec::new(), Vec::new());
     for (link, tunnel) in tunnels::working(node) {
-        let Some(underlay) = narrowest_underlay(node, link, tunnel) else { continue };
+        let Some(underlay) = narrowest_underlay(node, link, tunnel, cluster) else { continue };
         let overhead = overhead(link, underlay.ipv6);
         let (name, mtu, below, room) = (&link.name, link.mtu, &underlay.device.name, underlay.mtu);
         if mtu + overhead <= room {
@@ -43,7 +44,12 @@ pub fn check(facts: &Facts) -> CheckResult {
     .found_or(findings)
 }
 
-fn narrowest_underlay<'a>(node: &'a Snapshot, link: &Link, tunnel: &Tunnel) -> Option<Underlay<'a>> {
+fn narrowest_underlay<'a>(
+    node: &'a Snapshot,
+    link: &Link,
+    tunnel: &Tunnel,
+    cluster: &Cluster<'_>,
+) -> Option<Underlay<'a>> {
     let of_path = |path: PeerPath<'a>| {
         let by_route = match node.route(&RouteQuery { src: Some(path.local), ..RouteQuery::to(path.peer) }) {
             Routed::By(route) => route.mtu.filter(|&mtu| mtu > 0),
@@ -56,12 +62,13 @@ fn narrowest_underlay<'a>(node: &'a Snapshot, link: &Link, tunnel: &Tunnel) -> O
         }
     };
     // The IPIP device that the kernel makes by itself is up on some nodes, and carries nothing.
-    let is_set_up = tunnel.vni.is_some() || tunnel.local.is_some();
-    let likely = || Some(tunnels::likely_uplink(node, Some(tunnel)).filter(|_| is_set_up)?.1);
+    let is_set_up = link.has_vni() || tunnel.local.is_some();
+    let uplinks = tunnels::likely_uplinks(node, Some(tunnel)).into_iter().map(|(_, device)| device);
+    let likely = || uplinks.max_by_key(|device| device.mtu).filter(|_| is_set_up);
     let bound = tunnel.underlay.and_then(|index| node.link(index)).or_else(likely);
     let ipv6 = tunnel.local.is_some_and(|local| local.is_ipv6());
     let without_peers = bound.map(|device| Underlay { device, mtu: device.mtu, ipv6 });
-    tunnels::peer_paths(node, link, tunnel)
+    tunnels::peer_paths(node, link, tunnel, cluster)
         .into_iter()
         .map(of_path)
         .min_by_key(|underlay| underlay.mtu)

@@ -6,8 +6,9 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::{CheckResult, Facts, fault};
+use crate::consistency::Cluster;
 use crate::diagnose::Cause;
-use podpath_recording::{Link, RouteQuery, Snapshot, Tunnel, is_link_local};
+use podpath_recording::{DumpSource, Link, RouteQuery, Section, Snapshot, Tunnel, is_link_local};
 
 /// How this node and another reach each other, outside any tunnel.
 #[derive(Clone, Copy)]
@@ -41,8 +42,9 @@ pub fn address_of(node: &Snapshot, device: &Link, other: IpAddr) -> Option<IpAdd
     own.filter(|&own| !is_link_local(own)).find(|own| own.is_ipv4() == other.is_ipv4())
 }
 
-/// The address and device by which a node that knows no other would reach them.
-pub fn likely_uplink<'a>(node: &'a Snapshot, tunnel: Option<&Tunnel>) -> Option<(IpNet, &'a Link)> {
+/// The address and device by which a node that knows no other would reach them. Without its FDB it may know some,
+/// behind any of its networks.
+pub fn likely_uplinks<'a>(node: &'a Snapshot, tunnel: Option<&Tunnel>) -> Vec<(IpNet, &'a Link)> {
     let local = tunnel.and_then(|tunnel| tunnel.local);
     let mut defaults = node.routes.iter().filter(|route| route.destination.prefix_len() == 0);
     let by_default = defaults.find_map(|route| Some(route.next_hops.first()?.device));
@@ -51,11 +53,20 @@ pub fn likely_uplink<'a>(node: &'a Snapshot, tunnel: Option<&Tunnel>) -> Option<
         .addresses
         .iter()
         .filter(|own| !is_link_local(own.net.addr()) && local.is_none_or(|local| local == own.net.addr()));
-    own.filter_map(|own| Some((own.net, node.link(own.device)?)))
-        .filter(|(_, link)| link.up && !link.loopback && link.tunnel.is_none())
-        .min_by_key(|(net, link)| {
-            (Some(link.index) != preferred, link.leads_to_pods(node), net.addr().is_ipv6())
-        })
+    let usable = own.filter_map(|own| Some((own.net, node.link(own.device)?)));
+    let mut all: Vec<_> =
+        usable.filter(|(_, link)| link.up && !link.loopback && link.tunnel.is_none()).collect();
+    all.sort_by_key(|(net, link)| {
+        (Some(link.index) != preferred, link.leads_to_pods(node), net.addr().is_ipv6())
+    });
+    let is_network = |(net, link): &(IpNet, &Link)| {
+        net.addr().is_ipv4()
+            && !link.leads_to_pods(node)
+            && link.carrier
+            && link.kind.as_deref() != Some("dummy")
+            && !node.has(Section::Fdb)
+    };
+    all.first().copied().into_iter().chain(all.iter().skip(1).copied().filter(is_network)).collect()
 }
 
 pub fn working(node: &Snapshot) -> impl Iterator<Item = (&Link, &Tunnel)> {
@@ -63,16 +74,36 @@ pub fn working(node: &Snapshot) -> impl Iterator<Item = (&Link, &Tunnel)> {
 }
 
 /// One for each far end of a tunnel.
-pub fn peer_paths<'a>(node: &'a Snapshot, link: &Link, tunnel: &Tunnel) -> Vec<PeerPath<'a>> {
+pub fn peer_paths<'a>(
+    node: &'a Snapshot,
+    link: &Link,
+    tunnel: &Tunnel,
+    cluster: &Cluster<'_>,
+) -> Vec<PeerPath<'a>> {
     let mut peers: BTreeSet<IpAddr> = tunnel.remote.into_iter().collect();
     peers.extend(node.fdb.iter().filter(|entry| entry.device == link.index).map(|entry| entry.remote));
     peers.extend(tunnel.peers.iter().filter_map(|peer| Some(peer.endpoint?.ip())));
+    let hops = node.routes.iter().flat_map(|route| &route.next_hops);
+    let gateways = hops.filter(|hop| hop.device == link.index).filter_map(|hop| hop.gateway);
     if link.kind.as_deref() == Some("ipip") && tunnel.remote.is_none() {
-        let hops = node.routes.iter().flat_map(|route| &route.next_hops);
-        peers.extend(hops.filter(|hop| hop.device == link.index).filter_map(|hop| hop.gateway));
+        peers.extend(gateways);
+    } else if link.has_vni() && !node.has(Section::Fdb) {
+        peers.extend(gateways.filter_map(|gateway| cluster.endpoint_behind(gateway)));
+        peers.extend(calico_peers(node, link));
     }
     let peers = peers.into_iter().filter(|&peer| !peer.is_multicast() && !node.is_local(peer));
     peers.filter_map(|peer| PeerPath::to(node, peer, Some(tunnel))).collect()
+}
+
+/// The nodes from which Calico takes its tunnel's packets.
+fn calico_peers(node: &Snapshot, link: &Link) -> Vec<IpAddr> {
+    let start = match link.name.as_str() {
+        "vxlan.calico" => "add cali40all-vxlan-net ",
+        "vxlan-v6.calico" => "add cali60all-vxlan-net ",
+        _ => return Vec::new(),
+    };
+    let sets = node.firewall.iter().filter_map(|firewall| firewall.text_of(DumpSource::Ipset));
+    sets.flat_map(|sets| sets.lines()).filter_map(|line| line.strip_prefix(start)?.parse().ok()).collect()
 }
 
 pub fn check(facts: &Facts) -> CheckResult {

@@ -31,6 +31,8 @@ pub struct Objects {
     api_services: BTreeMap<String, ApiService>,
     /// By name, and by whether it is mutating.
     webhook_configurations: BTreeMap<(String, bool), WebhookConfiguration>,
+    /// What has an address, where only its name is known.
+    listed_names: Shared<IpAddr, String>,
     index: Arc<Index>,
 }
 
@@ -48,16 +50,36 @@ impl Objects {
     /// Takes what `kubectl get -o yaml` or `-o json` printed, each text with its file's name. Of two objects of one
     /// name, the later counts.
     pub fn parse(files: impl IntoIterator<Item = anyhow::Result<(String, String)>>) -> anyhow::Result<Self> {
-        let mut objects = Self::default();
+        Self::default().and_parse(files)
+    }
+
+    pub fn and_parse(
+        mut self,
+        files: impl IntoIterator<Item = anyhow::Result<(String, String)>>,
+    ) -> anyhow::Result<Self> {
         for file in files {
             let (name, text) = file?;
-            objects.add_text(&text).map_err(|error| {
+            self.add_text(&text).map_err(|error| {
                 anyhow::anyhow!(
                     "cannot read the objects in {name}: {error:#}\nSave them with: {SAVE_COMMAND}"
                 )
             })?;
         }
-        Ok(objects.indexed())
+        Ok(self.indexed())
+    }
+
+    /// Those in one such text.
+    pub fn read(text: &str) -> anyhow::Result<Vec<Object>> {
+        documents::objects(text)
+    }
+
+    /// Each as [`Self::describe`] gives it. kubectl's tables have no more.
+    pub fn set_listed_names(&mut self, names: BTreeMap<IpAddr, String>) {
+        self.listed_names = names.into();
+    }
+
+    pub fn listed_name(&self, address: IpAddr) -> Option<&str> {
+        self.listed_names.get(&address).map(String::as_str)
     }
 
     /// Takes single objects as the API server gives them, each with its `kind`.
@@ -221,6 +243,7 @@ impl Objects {
             .or_else(|| self.tunnel_owner(address).map(|node| format!("{node}'s tunnel address")))
             .or_else(|| self.node_at(address).map(|node| format!("node {node}")))
             .or_else(|| service().map(|service| format!("Service {}", service.name)))
+            .or_else(|| self.listed_name(address).map(str::to_owned))
     }
 
     /// The Service behind a cluster, external or load-balancer address, or behind a node's address and port.

@@ -69,9 +69,7 @@ impl<'a> Addresses<'a> {
         };
         match host.link(hop.device) {
             Some(link) if link.tunnel.is_some() && hop.gateway == Some(address) => AddressKind::Tunnel(None),
-            Some(link) if link.to_pod || link.tunnel.as_ref().is_some_and(|tunnel| tunnel.vni.is_some()) => {
-                AddressKind::SomePod
-            }
+            Some(link) if link.to_pod || link.has_vni() => AddressKind::SomePod,
             _ => AddressKind::Unknown,
         }
     }
@@ -80,7 +78,10 @@ impl<'a> Addresses<'a> {
     pub(super) fn pod_name(&self, address: IpAddr) -> String {
         match self.objects.pod_at(address) {
             Some(pod) => format!("the pod {}", pod.name),
-            None => format!("the pod at {address}"),
+            None => match self.objects.listed_name(address) {
+                Some(name) => format!("the {name}"),
+                None => format!("the pod at {address}"),
+            },
         }
     }
 }

@@ -27,7 +27,7 @@ pub use selector::Selector;
 
 pub use firewall::Allowance;
 pub(crate) use firewall::bypass;
-pub(crate) use settle::possible_endings;
+pub(crate) use settle::{SETTLED, settled};
 
 use crate::Finding;
 use enforcer::NodeDenial;

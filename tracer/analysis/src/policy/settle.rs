@@ -1,13 +1,32 @@
 //! Lets the objects decide among replay's endings, where the dumps lack the sets behind the policies' rules.
 
-use podpath_netfilter::Ending;
+use podpath_netfilter::{Decision, Ending, Replay};
 
 use super::denial::{checkpoint, is_same_decision};
 use super::reach::{Evaluator, Reach};
 use super::{DropContext, node_denial};
 
-/// The endings that the objects leave possible. `context` gives each one's surroundings.
-pub fn possible_endings<'a>(
+pub const SETTLED: &str = "The dumps alone leave open which of the policies' rules match, so the saved objects decide \
+                           that. This assumes that the node is up to date with them.";
+
+/// An open replay without the endings that the objects rule out, if that leaves one result. `context` gives each
+/// ending's surroundings.
+pub fn settled<'a>(replay: &'a Replay, context: impl Fn(&'a Ending) -> DropContext<'a>) -> Option<Replay> {
+    if replay.result != Decision::Unknown || replay.omitted > 0 {
+        return None;
+    }
+    let possible = possible_endings(&replay.endings, context);
+    let result = possible.first()?.result;
+    (result != Decision::Unknown && possible.iter().all(|ending| ending.result == result)).then(|| Replay {
+        result,
+        endings: possible.into_iter().cloned().collect(),
+        omitted: 0,
+        premises: replay.premises.iter().cloned().chain([SETTLED.to_owned()]).collect(),
+        doubts: replay.doubts.clone(),
+    })
+}
+
+fn possible_endings<'a>(
     endings: &'a [Ending],
     context: impl Fn(&'a Ending) -> DropContext<'a>,
 ) -> Vec<&'a Ending> {

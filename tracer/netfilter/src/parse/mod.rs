@@ -12,7 +12,7 @@ mod values;
 
 use foldhash::HashMap;
 
-pub use self::iptables::{Listing, Run};
+pub use self::iptables::{IptablesOutput, Listing, Run};
 use self::lines::Lines;
 pub use self::lines::excerpt;
 pub use self::nft::NftTable;
@@ -29,12 +29,12 @@ pub struct Dumps {
     pub ipsets: HashMap<String, IpSet>,
     /// Why the dumps may be incomplete, each as a clause.
     pub defects: Vec<String>,
-    /// Where output of `iptables -L` starts.
+    /// Where output of `iptables -L` without `-v` starts.
     pub hidden: Option<String>,
     /// The tables that `nft list tables` named.
     pub listed: Vec<(Family, String)>,
-    /// Where output of `nft -j` starts.
-    pub json: Option<String>,
+    /// Why output of `nft -j` can't be read, as a clause.
+    pub bad_json: Option<String>,
 }
 
 impl Dumps {
@@ -49,11 +49,12 @@ impl Dumps {
         while let Some(line) = lines.peek() {
             if iptables::starts_table(line) {
                 let listing = iptables::read_table(&mut lines, &run, earlier);
-                if run.tables.iter().any(|known| known.table.name == listing.table.name) {
-                    self.end_run(&mut run);
-                }
-                run.tables.push(listing);
-                run.awaits_table = false;
+                self.add_to_run(&mut run, listing, false);
+            } else if iptables::verbose::starts_list(lines) {
+                let listing = iptables::read_verbose(&mut lines, &run);
+                self.add_to_run(&mut run, listing, true);
+            } else if line.starts_with('{') && nft::json::starts(lines.rest) {
+                self.read_json(&mut lines);
             } else if let Some(table) = nft::read_table(&mut lines, &managed, earlier) {
                 self.nft.push(table);
             } else if ipset::starts_set(line) {
@@ -74,6 +75,38 @@ impl Dumps {
         self.end_run(&mut run);
     }
 
+    fn add_to_run(&mut self, run: &mut Run, listing: Listing, is_verbose: bool) {
+        if run
+            .tables
+            .iter()
+            .any(|known| known.table.name == listing.table.name || run.is_verbose != is_verbose)
+        {
+            self.end_run(run);
+        }
+        run.tables.push(listing);
+        (run.awaits_table, run.is_verbose) = (false, is_verbose);
+    }
+
+    fn read_json(&mut self, lines: &mut Lines<'_>) {
+        match nft::json::rewrite(lines.rest) {
+            Ok((text, length)) => {
+                let mut tables = Lines::new(&text, lines.origin);
+                self.nft.extend(std::iter::from_fn(|| nft::read_table(&mut tables, &[], None)));
+                lines.advance(length);
+            }
+            Err(error) => {
+                let why = format!(
+                    "nft's JSON from {} on is {}: save the whole output of `nft list ruleset`",
+                    lines.here(),
+                    if error.is_eof() { "cut short" } else { "not valid" }
+                );
+                self.note_defect(|| why.clone());
+                self.bad_json = Some(why);
+                lines.advance(lines.rest.len());
+            }
+        }
+    }
+
     /// How many dumps, or signs of one, were found so far.
     pub fn found(&self) -> usize {
         self.runs.len()
@@ -90,11 +123,8 @@ impl Dumps {
             }
             run.note_header(header);
         } else if run.note_remark(line) {
-        } else if line.starts_with("Chain ") && (line.contains(" (policy ") || line.contains(" references)"))
-        {
+        } else if iptables::verbose::heading(line).is_some() {
             self.hidden.get_or_insert_with(|| lines.here());
-        } else if line.trim_start_matches(['{', ' ']).starts_with("\"nftables\"") {
-            self.json.get_or_insert_with(|| lines.here());
         } else if let Some((family, name)) = nft::listed_table(line) {
             self.listed.push((family, name.to_owned()));
         } else if nft::is_outside_table(line) {
@@ -127,6 +157,11 @@ impl Dumps {
             self.runs.push(run);
         }
     }
+}
+
+/// What `nft -j` printed, as nft prints it without `-j`.
+pub fn nft_json_as_text(json: &str) -> Option<String> {
+    nft::json::rewrite(json).ok().map(|(text, _)| text)
 }
 
 /// One more rule for a chain of this table, from its matches and its verdict.

@@ -3,15 +3,17 @@
 use std::net::IpAddr;
 
 use anyhow::ensure;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
 use super::routing_rules;
 use podpath_recording::{
-    Address, IfIndex, Link, NextHop, Route, RouteKind, RoutingAction, RoutingRule, Section, Snapshot,
-    TABLE_LOCAL, TABLE_MAIN,
+    Address, IfIndex, Link, NextHop, RTPROT_KERNEL, Route, RouteKind, RoutingAction, RoutingRule, Section,
+    Snapshot, TABLE_LOCAL, TABLE_MAIN,
 };
 
+/// `ip` prints no protocol for this one, which its own `route add` sets.
+const RTPROT_BOOT: u8 = 3;
 const TABLE_DEFAULT: u32 = 253;
 /// Tables that are printed by name get numbers from here down.
 const NAMED_TABLES: u32 = u32::MAX;
@@ -20,6 +22,7 @@ const NAMED_TABLES: u32 = u32::MAX;
 struct Reader<'a> {
     host: Snapshot,
     devices: HashMap<&'a str, IfIndex>,
+    last_index: u32,
     tables: HashMap<&'a str, u32>,
     /// The last route was an IPv6 one, which is all that says so of some default routes.
     ipv6: bool,
@@ -27,7 +30,17 @@ struct Reader<'a> {
 
 /// Lines that are not routes are skipped.
 pub fn parse_routes(text: &str) -> anyhow::Result<Snapshot> {
-    let mut reader = Reader::default();
+    parse_routes_of(text, &[])
+}
+
+/// The same, for a host that has these links. Those that only the routes name follow them.
+pub fn parse_routes_of(text: &str, links: &[Link]) -> anyhow::Result<Snapshot> {
+    let mut reader = Reader {
+        host: Snapshot { links: links.to_vec(), ..Snapshot::default() },
+        devices: links.iter().map(|link| (link.name.as_str(), link.index)).collect(),
+        last_index: links.iter().map(|link| link.index.0).max().unwrap_or(0),
+        ..Reader::default()
+    };
     // `ip -o` joins a route's lines with backslashes.
     for line in text.split(['\n', '\\']) {
         let words: Vec<&str> = line.split_whitespace().skip_while(|&word| word == ">").collect();
@@ -42,6 +55,12 @@ pub fn parse_routes(text: &str) -> anyhow::Result<Snapshot> {
         !host.routes.is_empty(),
         "there is no route in it; save the output of `ip route` (`ip -6 route` for IPv6)"
     );
+    // Several commands may have listed one route.
+    let mut seen = HashSet::default();
+    host.routes.retain(|route| {
+        let hops: Vec<_> = route.next_hops.iter().map(|hop| (hop.device, hop.gateway)).collect();
+        seen.insert((route.table, route.destination, route.metric, route.kind as u8, hops))
+    });
     host.routing_rules = routing_rules::with_families(&host.routing_rules);
     doubt_unlisted_tables(&mut host);
     // Which packets another table is for is in `ip rule`. Without that, where one has a route, the answer is not known.
@@ -148,14 +167,16 @@ impl<'a> Reader<'a> {
             next_hops,
             source,
             metric,
-            ..Route::default()
+            protocol: after("proto").map_or(RTPROT_BOOT, protocol),
+            mtu: words.iter().skip_while(|word| **word != "mtu").take(3).find_map(|word| word.parse().ok()),
         });
         Some(())
     }
 
     fn device(&mut self, name: &'a str) -> IfIndex {
         *self.devices.entry(name).or_insert_with(|| {
-            let index = IfIndex(self.host.links.len() as u32 + 1);
+            self.last_index = self.last_index.wrapping_add(1);
+            let index = IfIndex(self.last_index);
             self.host.links.push(Link { index, name: name.to_owned(), ..Link::default() });
             index
         })
@@ -165,6 +186,20 @@ impl<'a> Reader<'a> {
 /// `ip` prints a single address without its length.
 pub(super) fn prefix(word: &str) -> Option<IpNet> {
     word.parse().ok().or_else(|| word.parse::<IpAddr>().ok().map(IpNet::from))
+}
+
+/// By iproute2's names. One that a node defines for itself counts as `static`.
+fn protocol(word: &str) -> u8 {
+    match word {
+        "kernel" => RTPROT_KERNEL,
+        "boot" => RTPROT_BOOT,
+        "ra" => 9,
+        "zebra" => 11,
+        "bird" => 12,
+        "dhcp" => 16,
+        "bgp" => 186,
+        _ => word.parse().unwrap_or(4),
+    }
 }
 
 fn kind(word: &str) -> Option<RouteKind> {

@@ -1,6 +1,6 @@
 //! What the saved objects add where the rules alone don't give the answer.
 
-use podpath_netfilter::{Decision, Replay, Ruleset, Tracking};
+use podpath_netfilter::{Decision, Ruleset, Tracking};
 use podpath_recording::CtState;
 
 use super::{Explanation, Question};
@@ -9,26 +9,7 @@ use crate::diagnose::{Cause, Evidence};
 use crate::kubernetes::Objects;
 use crate::policy::enforcer::program::{self, Prediction};
 use crate::policy::enforcer::{Dataplane, Enforcer};
-use crate::policy::{self, Addresses, DeniedPacket};
-
-const SETTLED: &str = "The dumps alone leave open which of the policies' rules match, so the saved objects decide that. \
-                       This assumes that the node is up to date with them.";
-
-/// Drops the endings that the objects rule out, if that leaves one result. Says whether it did.
-pub fn settle(replay: &mut Replay, ruleset: &Ruleset, question: &Question<'_>, objects: &Objects) -> bool {
-    if replay.result != Decision::Unknown || replay.omitted > 0 {
-        return false;
-    }
-    let possible =
-        policy::possible_endings(&replay.endings, |ending| question.context(ruleset, ending, objects));
-    let Some(result) = possible.first().map(|ending| ending.result) else { return false };
-    if result == Decision::Unknown || possible.iter().any(|ending| ending.result != result) {
-        return false;
-    }
-    (replay.endings, replay.result) = (possible.into_iter().cloned().collect(), result);
-    replay.premises.push(SETTLED.to_owned());
-    true
-}
+use crate::policy::{Addresses, DeniedPacket};
 
 /// The rules may accept a packet that policy denies: in BPF, on another node, or in rules that were not saved.
 pub fn add_denial(

@@ -97,8 +97,9 @@ fn is_zero(count: &usize) -> bool {
 
 pub fn explain(ruleset: &Ruleset, question: &Question<'_>, objects: &Objects) -> Explanation {
     let (traversals, premise) = traversal::possible(question, objects);
-    let mut replay = replay(ruleset, question, &traversals);
-    let is_settled = by_objects::settle(&mut replay, ruleset, question, objects);
+    let open = replay(ruleset, question, &traversals);
+    let settled = policy::settled(&open, |ending| question.context(ruleset, ending, objects));
+    let (is_settled, replay) = (settled.is_some(), settled.unwrap_or(open));
     let certain = replay.certain();
     let mut finding = shared_finding(ruleset, question, objects, &replay);
     if let Some(finding) = &mut finding {

@@ -3,6 +3,7 @@
 
 use super::conntrack;
 use super::options::Opt;
+use super::verbose::UNREAD;
 use crate::bits::Span;
 use crate::op::{Device, Field, Match, Side, address_type, ct_state};
 use crate::parse::lines::excerpt;
@@ -42,6 +43,10 @@ pub fn extension(name: &str, options: &[&Opt<'_>]) -> Vec<Match> {
         "limit" | "hashlimit" | "rateest" => unknown("it depends on the rate of packets"),
         "connlimit" => unknown("it depends on the number of connections"),
         "connbytes" | "quota" => unknown("it depends on how much has been sent"),
+        UNREAD => {
+            let words = options.first().and_then(|option| option.argument()).unwrap_or_default();
+            Match::Unknown(format!("the listing does not show what {} tests", excerpt(words)).into())
+        }
         "time" => unknown("it depends on the time"),
         "owner" | "cgroup" | "socket" => unknown("it depends on the packet's socket"),
         "policy" => unknown("it depends on whether IPsec carries the packet"),

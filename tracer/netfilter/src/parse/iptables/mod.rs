@@ -1,13 +1,16 @@
-//! One table as `iptables-save` or `iptables -S` prints it. Rules are read without knowing the IP version or the
-//! backend, which the whole run settles later.
+//! One table as `iptables-save`, `iptables -S` or `iptables -nvL` prints it. Rules are read without knowing the IP
+//! version or the backend, which the whole run settles later.
 
 mod conntrack;
 mod matches;
 mod options;
+mod output;
 mod rule;
 mod run;
 mod targets;
+pub(super) mod verbose;
 
+pub use self::output::IptablesOutput;
 pub use self::run::Run;
 use super::lines::{Lines, excerpt, is_noise};
 use super::prompt::Prompt;
@@ -23,7 +26,7 @@ pub struct Listing {
     pub ipv6: Option<bool>,
     /// Why it may be incomplete, as a clause.
     pub defect: Option<String>,
-    /// It is from `iptables -S`, which shows one table and marks no end.
+    /// It is from `iptables -S` or `-L`, which show one table and mark no end.
     pub alone: bool,
     /// The ipsets that its rules add to or delete from.
     pub written_sets: Vec<String>,
@@ -50,6 +53,13 @@ pub(super) fn read_table(lines: &mut Lines<'_>, run: &Run, earlier: Option<Earli
         None => listing.read_listed(lines, run.prompted_table.as_deref()),
     }
     listing
+}
+
+/// `lines` is where the output of `iptables -nvL` starts.
+pub(super) fn read_verbose(lines: &mut Lines<'_>, run: &Run) -> Listing {
+    let list = verbose::read(lines, run.prompted_table.as_deref());
+    let listing = read_table(&mut Lines::new(&list.saved, lines.origin), run, None);
+    Listing { ipv6: list.ipv6, alone: true, ..listing }
 }
 
 pub(super) fn lone_rule(table: &mut Table, chain: &str, text: &str) -> Option<Rule> {

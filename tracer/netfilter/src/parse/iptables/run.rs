@@ -16,6 +16,8 @@ pub struct Run {
     pub completed: bool,
     /// The tool's opening line has come, and not yet its table.
     pub awaits_table: bool,
+    /// A table is from `iptables -nvL`.
+    pub is_verbose: bool,
     header: Option<Header>,
     prompted_backend: Option<Backend>,
     prompted_ipv6: Option<bool>,

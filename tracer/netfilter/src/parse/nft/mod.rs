@@ -1,6 +1,7 @@
 //! One table as `nft list ruleset` prints it, with or without handles, counters and names for numbers.
 
 mod elements;
+pub(super) mod json;
 mod kind;
 mod matches;
 mod rule;
@@ -107,6 +108,30 @@ fn may_be_of_iptables(family: Family, name: &str) -> bool {
     matches!(name, "filter" | "nat" | "mangle" | "raw" | "security") && family != Family::Inet
 }
 
+/// Older versions of nft show a match or target of iptables that they can't translate, and all that follows it, as a
+/// comment. This is such a rule as newer versions print it.
+fn with_hidden_parts(text: &str, remark: &str) -> Option<String> {
+    const COUNTER: &str = "counter packets ";
+    if remark.starts_with("handle ") {
+        return None;
+    }
+    let Some(at) = remark.rfind(COUNTER) else {
+        return text.contains(COUNTER).then(|| format!("{text} xt target unnamed"));
+    };
+    let (matches, ending) = remark.split_at(at);
+    let only_comments = matches.split_whitespace().all(|word| matches!(word, "#" | "xt_comment"));
+    let ending = match ending.split_once('#') {
+        Some((ending, target)) if !target.starts_with(" handle ") => format!("{ending}xt target unnamed"),
+        Some((ending, _)) => ending.to_owned(),
+        None => ending.to_owned(),
+    };
+    Some(
+        format!("{text} xt match {} {ending}", if only_comments { "comment" } else { "unnamed" })
+            .trim()
+            .to_owned(),
+    )
+}
+
 struct TableReader<'e> {
     table: Table,
     earlier: Option<&'e Table>,
@@ -161,14 +186,13 @@ impl TableReader<'_> {
         self.table[id].declared = true;
         self.facts.chains = vec![id];
         while let Item::Statement(text, remark) = within(lines, false)? {
-            // Older versions of nft show iptables' matches, and all that follows them, as a comment.
-            let is_hidden =
-                |remark: &str| !remark.starts_with("handle ") && remark.contains("counter packets ");
-            let is_hidden_target =
-                |remark: &str| text.contains("counter packets ") && !remark.starts_with("handle ");
-            let of_iptables = may_be_of_iptables(self.table.family, &self.table.name);
-            self.facts.hides_matches |=
-                of_iptables && remark.is_some_and(|remark| is_hidden(remark) || is_hidden_target(remark));
+            if may_be_of_iptables(self.table.family, &self.table.name)
+                && let Some(whole) = remark.and_then(|remark| with_hidden_parts(text, remark))
+            {
+                let rule = rule::rule(&whole, &mut self.table, &mut self.facts);
+                self.table[id].rules.push(rule);
+                continue;
+            }
             let mut tokens = Tokens::new(text);
             let line = lines.number;
             match (tokens.take(), &mut self.table[id]) {
