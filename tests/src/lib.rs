@@ -1,5 +1,6 @@
 //! What the tests in `tests/` share.
 
+pub mod collectors;
 pub mod load;
 pub mod objects;
 pub mod pair;

@@ -76,7 +76,8 @@ fn forms_that_hide_matches() {
     let listed = "Chain INPUT (policy DROP)\ntarget     prot opt source      destination\nACCEPT     all  --  anywhere    anywhere\n";
     rules(listed).declines(&question, 2, "run `iptables-save`");
     rules(listed).and("--ruleset", HOST).declines(&question, 3, "run `iptables-save`");
-    rules(r#"{"nftables": [{"metainfo": {}}]}"#).declines(&question, 2, "without -j");
+    rules(r#"{"nftables": [{"metainfo": {}}]}"#).declines(&question, 2, "found no rules");
+    rules(r#"{"nftables": [{"table": {"family": "ip""#).declines(&question, 2, "cut short");
 
     let view = |rule| {
         format!(

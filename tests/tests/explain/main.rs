@@ -5,6 +5,7 @@ mod by_objects;
 mod coverage;
 mod incomplete;
 mod limits;
+mod listings;
 mod saved;
 
 use std::process::Command;

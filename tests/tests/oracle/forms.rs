@@ -1,10 +1,12 @@
 //! The same rules as the tools print them for people and programs, which is how support bundles have them.
 
 use anyhow::Result;
-use podpath_netfilter::{Backend, Replay, Ruleset, SavedFile};
+use podpath_netfilter::{Backend, Decision, Replay, Ruleset, SavedFile};
 use podpath_recording::{Dump, DumpSource, Firewall};
 
 use crate::node::TestNode;
+
+const JSON: &str = "nft -j list ruleset";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Form {
@@ -15,9 +17,17 @@ pub enum Form {
 }
 
 impl Form {
-    /// Of the cases, how many must get the result that the usual dumps give.
+    /// Of the cases that it can follow, how many must get the result that the usual dumps give.
     pub fn least_percent(self) -> usize {
-        if self == Self::Listed { 95 } else { 30 }
+        if self == Self::Listed { 95 } else { 50 }
+    }
+
+    /// nft hides some of iptables' targets, and in some versions its JSON lacks a chain's devices.
+    pub fn may_give_up(self, replay: &Replay) -> bool {
+        let mut blind = replay.endings.iter().filter(|ending| ending.result == Decision::Unknown);
+        blind.any(|ending| {
+            self == Self::View || ending.reasons.iter().any(|why| why.contains("name the devices"))
+        })
     }
 
     /// The kernel's trace calls a table of iptables-nft so, whichever tool shows it.
@@ -35,7 +45,12 @@ pub fn read(node: &TestNode, dumpers: &[(DumpSource, String)], ipv6: bool) -> Re
     let mut commands = Vec::new();
     for (source, command) in dumpers {
         match (source, command.strip_suffix("-save -c")) {
-            (DumpSource::Nftables, _) => commands.push("nft -j list ruleset".to_owned()),
+            (DumpSource::Nftables, _) => {
+                // In some versions its JSON does not say that a table is dormant.
+                let says_dormant = |command| node.netns.run(command).map(|text| text.contains("dormant"));
+                let is_whole = says_dormant(JSON)? == says_dormant(command)?;
+                commands.push(if is_whole { JSON } else { command }.to_owned());
+            }
             (_, Some(tool)) => {
                 let saved = node.netns.run(command)?;
                 let tables = saved.lines().filter_map(|line| line.strip_prefix('*'));

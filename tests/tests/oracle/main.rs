@@ -27,7 +27,7 @@ struct Tally {
     /// Replay also listed the very rules that the kernel traced.
     same_steps: usize,
     settled_by_counters: usize,
-    /// For each other form of the rules: the cases, and those in which it gave the same result.
+    /// For each other form of the rules: the cases that it could follow, and those in which it gave the same result.
     forms: BTreeMap<forms::Form, (usize, usize)>,
 }
 

@@ -99,12 +99,11 @@ impl OracleCase {
         compare(&replay, &trace).with_context(account)?;
         for (form, ruleset) in &self.forms {
             let other = ruleset.replay(&query);
-            let is_blind =
-                *form == Form::View && other.endings.iter().any(|it| it.result == Decision::Unknown);
-            if !is_blind {
-                compare(&form.as_the_kernels(other.clone()), &trace)
-                    .with_context(|| format!("{}\nFrom {form:?}:\n{}", account(), told_replay(&other)))?;
+            if form.may_give_up(&other) {
+                continue;
             }
+            compare(&form.as_the_kernels(other.clone()), &trace)
+                .with_context(|| format!("{}\nFrom {form:?}:\n{}", account(), told_replay(&other)))?;
             let (asked, as_sure) = tally.forms.entry(*form).or_default();
             (*asked, *as_sure) = (*asked + 1, *as_sure + usize::from(other.result == replay.result));
         }

@@ -12,6 +12,8 @@ use super::{Backend, Family, HookPoint, Ruleset, Table, read_saved};
 
 const FILTER_HOOKS: [HookPoint; 3] = [HookPoint::Input, HookPoint::Forward, HookPoint::Output];
 
+const NOT_DORMANT: &str = "Older versions of nft don't say in their JSON that a table is dormant, so podpath may apply one that is.";
+
 /// Tables are compared with each other, and no node has nearly so many.
 const MAX_TABLES: usize = 1024;
 
@@ -48,7 +50,7 @@ impl Ruleset {
             }
         }
         refuse_without_rules(&dumps, files)?;
-        let Dumps { mut runs, nft, ipsets, defects, hidden, listed, .. } = dumps;
+        let Dumps { mut runs, nft, ipsets, defects, hidden, listed, has_json, .. } = dumps;
         let mut ruleset = Self { ipsets: ipsets.into(), ..Self::default() };
         ruleset.gaps.extend(defects.into_iter().map(|defect| Gap::new(Family::Inet, defect)));
 
@@ -96,7 +98,7 @@ impl Ruleset {
             }
         }
         ruleset.note_missing_tables(ipv6, &doubts);
-        ruleset.premises.extend(failed);
+        ruleset.premises.extend(failed.into_iter().chain(has_json.then(|| NOT_DORMANT.to_owned())));
         Ok(ruleset)
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::model::Gap;
-use super::parse::{Dumps, Listing, NftTable};
+use super::parse::{Dumps, Listing, NftTable, doubt_inexact};
 use super::reuse::Earlier;
 use super::{Backend, Chain, Family, Ruleset, Table};
 use podpath_recording::{DumpSource, Firewall};
@@ -80,6 +80,7 @@ impl Ruleset {
             }
             self.gaps.extend(defect.map(|defect| Gap::new(table.family, defect)));
             if is_view && takes_views {
+                doubt_inexact(&mut table);
                 let view = format!("The table {} {} is read as nft shows it", table.family, table.name);
                 self.premises.push(format!("{view}. A match that nft hides can go either way."));
             } else if is_view {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 use podpath_analysis::doctor::{Bundled, Facts};
 use podpath_analysis::kubernetes::Objects;
-use podpath_analysis::prose;
+use podpath_analysis::{Command, prose};
 use podpath_bundle::{Bundles, Contents, Node, Visitor, is_archive, walk};
 use podpath_netfilter::read_saved;
 use podpath_recording::{Names, NodeName};
@@ -36,13 +36,16 @@ pub fn read_nodes(paths: &[PathBuf], objects: &[PathBuf]) -> Result<(Vec<Facts>,
         }
     }
     let (mut contents, inputs) = (bundles.finish()?, Inputs::find(&runs, objects)?);
+    let explain = Command::new(["podpath", "explain", "--bundle"])
+        .args(paths.iter().map(|path| path.to_string_lossy()))
+        .args(objects.iter().flat_map(|path| ["--objects".into(), path.to_string_lossy()]));
     let objects = all_objects(&mut contents, &inputs.objects)?;
     let (recordings, warnings): (Vec<_>, Vec<_>) = read_recordings(&inputs.recordings)?.into_iter().unzip();
     contents.warnings.iter().chain(warnings.iter().flatten()).for_each(render::warn);
 
     let mut nodes = Facts::of_recordings(recordings.into_iter().map(|recording| recording.node).collect());
     let recorded = nodes.len();
-    for facts in contents.nodes.into_iter().map(|node| facts(node, &objects)) {
+    for facts in contents.nodes.into_iter().map(|node| facts(node, &objects, &explain)) {
         // A recording has all that a bundle has.
         if !nodes[..recorded].iter().any(|known| known.node == facts.node) {
             nodes.push(facts);
@@ -95,7 +98,7 @@ fn all_objects(contents: &mut Contents, given: &[PathBuf]) -> Result<Objects> {
     objects.and_parse(given.iter().map(|path| Ok((path.display().to_string(), read_saved(path)?))))
 }
 
-fn facts(node: Node, objects: &Objects) -> Facts {
+fn facts(node: Node, objects: &Objects, explain: &Command) -> Facts {
     let Node { name, has_hostname, kernel, snapshot, names, has_inferred_devices, premises } = node;
     let mut with_address =
         objects.nodes().filter(|it| it.addresses.first().is_some_and(|&own| snapshot.is_local(own)));
@@ -107,14 +110,16 @@ fn facts(node: Node, objects: &Objects) -> Facts {
             .or(certified.map(|name| (name, "the kubelet's client certificate")))?;
         Some(NodeName { name: name.to_owned(), source: source.to_owned() })
     };
+    let node = object.filter(|_| !has_hostname).map_or(name.clone(), |it| it.name.clone());
+    let explain = explain.clone().args(["--node", &node]);
     Facts {
-        node: object.filter(|_| !has_hostname).map_or(name.clone(), |it| it.name.clone()),
+        node,
         kernel: kernel.unwrap_or_default(),
         names: names.map(|names| Names { node: node_name(&names), ..names }),
         snapshot: snapshot.into(),
         pods: Vec::new(),
         probes: Err("A support bundle does not show whether its node can be traced.".into()),
-        bundle: Some(Bundled { has_inferred_devices, premises }),
+        bundle: Some(Bundled { has_inferred_devices, premises, explain }),
     }
 }
 

@@ -3,6 +3,7 @@
 mod big_node;
 mod big_rules;
 mod bulk;
+mod bundle;
 mod capture;
 mod check;
 mod connections;
@@ -62,6 +63,8 @@ enum Part {
     Denied,
     /// `podpath report` on a million events, and on 100 nodes' files
     Report,
+    /// `podpath doctor` on a support bundle of 500 MB
+    Bundle,
     /// `podpath report` on a capture of 1 GB
     Capture,
     /// `podpath explain` on 100,000 rules
@@ -94,6 +97,7 @@ fn run(mut args: Args) -> Result<bool> {
             Part::BigNode => big_node::measure(args.minutes.unwrap_or(10), args.keep.as_deref(), &mut table),
             Part::Denied => denied::measure(args.keep.as_deref(), &mut table),
             Part::Report => report::measure(args.keep.as_deref(), &mut table),
+            Part::Bundle => bundle::measure(&mut table),
             Part::Capture => capture::measure(args.keep.as_deref(), &mut table),
             Part::Rules => rules::measure(&mut table),
             Part::Policy => policy::measure(args.keep.as_deref(), &mut table),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
+use crate::Command;
 use crate::consistency::calico_pools;
 use crate::diagnose::tell_namesakes_apart;
 use crate::path::RecordedNode;
@@ -33,6 +34,8 @@ pub struct Bundled {
     pub has_inferred_devices: bool,
     /// What was assumed in reading it, each as a sentence.
     pub premises: Vec<String>,
+    /// `podpath explain` for this node's files, still without a packet.
+    pub explain: Command,
 }
 
 impl Facts {

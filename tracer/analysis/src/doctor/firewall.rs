@@ -244,6 +244,7 @@ fn finding(firewall: Firewall<'_>, group: &[Blocked<'_>]) -> Finding {
         .noting(finding.why.iter().filter(is_real).cloned())
         .fix(firewall_fix::allow(firewall, group));
     found.rules.culprit = Some(ending.clone());
+    found.rules.policies.clone_from(&finding.rules.policies);
     if found.cause != Cause::NetworkPolicy {
         firewall_fix::try_fix(firewall, group, &mut found);
     }

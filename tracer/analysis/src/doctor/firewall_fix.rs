@@ -17,7 +17,15 @@ const MAX_NODES: usize = 4;
 pub(super) fn allow(firewall: Firewall<'_>, group: &[Blocked<'_>]) -> Fix {
     let (first, here) = (&group[0], Location::node(&firewall.facts.node));
     if first.finding.cause == Cause::NetworkPolicy {
-        let port = first.packet.tuple.dport;
+        let (tuple, port) = (first.packet.tuple, first.packet.tuple.dport);
+        if let Some(bundle) = &firewall.facts.bundle {
+            let (from, to) = (tuple.src.to_string(), tuple.destination().to_string());
+            let ask = ["--proto", &tuple.proto.to_string(), "--from", &from, "--to", &to, "-o", "fix"];
+            return Fix::next_step(
+                "This prints the policy that allows it, if the cluster's objects are given.",
+            )
+            .with_command(Location::Anywhere, bundle.explain.clone().args(ask));
+        }
         let fix =
             Fix::next_step("Trace such a request. The option -o fix then prints the policy that allows it.");
         let fix = match port {

@@ -135,6 +135,8 @@ struct FindingJson<'a> {
     mtu: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     rule: Option<&'a RuleRef>,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    policies: &'a [String],
 }
 
 impl Serialize for CheckFinding {
@@ -151,6 +153,7 @@ impl Serialize for CheckFinding {
             fix: fix.as_ref(),
             mtu: *mtu,
             rule,
+            policies: &self.finding.rules.policies,
         }
         .serialize(serializer)
     }

@@ -15,7 +15,7 @@ use foldhash::HashMap;
 pub use self::iptables::{IptablesOutput, Listing, Run};
 use self::lines::Lines;
 pub use self::lines::excerpt;
-pub use self::nft::NftTable;
+pub use self::nft::{NftTable, doubt_inexact};
 use self::prompt::Prompt;
 use super::reuse::Earlier;
 use super::set::IpSet;
@@ -35,6 +35,7 @@ pub struct Dumps {
     pub listed: Vec<(Family, String)>,
     /// Why output of `nft -j` can't be read, as a clause.
     pub bad_json: Option<String>,
+    pub has_json: bool,
 }
 
 impl Dumps {
@@ -93,6 +94,7 @@ impl Dumps {
                 let mut tables = Lines::new(&text, lines.origin);
                 self.nft.extend(std::iter::from_fn(|| nft::read_table(&mut tables, &[], None)));
                 lines.advance(length);
+                self.has_json = true;
             }
             Err(error) => {
                 let why = format!(

@@ -58,7 +58,12 @@ impl Reader<'_, '_> {
             )
         };
         let test = self.comparison(key)?.unwrap_or_else(|| unread(self));
-        self.ops.push(Op::Match(test));
+        if self.facts.inexact.iter().any(|selector| subject.starts_with(selector)) {
+            self.ops.truncate(before);
+            self.ops.push(Op::Match(Match::Unknown("nft shows this match of iptables only roughly".into())));
+        } else {
+            self.ops.push(Op::Match(test));
+        }
         Some(())
     }
 

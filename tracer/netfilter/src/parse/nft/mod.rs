@@ -104,6 +104,29 @@ pub(super) fn lone_rule(table: &mut Table, text: &str) -> Rule {
     rule::rule(text, table, &mut TableFacts::default())
 }
 
+/// nft's words for some matches of iptables are not exact. These are the signs of one, each with the selectors that
+/// then can't be trusted.
+const INEXACT: [(&[&str], &[&str]); 3] = [
+    (&["ct status", "ct original", "ct reply"], &["ct state", "ct status", "ct original", "ct reply"]),
+    (&["unicast", "multicast", "anycast"], &["fib "]),
+    (&["ip protocol icmp"], &["ip protocol"]),
+];
+
+/// Makes those matches of a table of iptables-nft go either way.
+pub fn doubt_inexact(view: &mut Table) {
+    for id in (0..view.chains.len()).map(ChainId) {
+        for place in 0..view[id].rules.len() {
+            let text = view[id].rules[place].text.clone();
+            let shown = INEXACT.iter().filter(|(signs, _)| signs.iter().any(|sign| text.contains(sign)));
+            let inexact: Vec<&str> = shown.flat_map(|(_, selectors)| *selectors).copied().collect();
+            if !inexact.is_empty() {
+                view[id].rules[place] =
+                    rule::rule(&text, view, &mut TableFacts { inexact, ..TableFacts::default() });
+            }
+        }
+    }
+}
+
 fn may_be_of_iptables(family: Family, name: &str) -> bool {
     matches!(name, "filter" | "nat" | "mangle" | "raw" | "security") && family != Family::Inet
 }
@@ -211,6 +234,9 @@ impl TableReader<'_> {
                     }
                     _ => self.note_defect(lines, text),
                 },
+                (Some(json::NO_DEVICES), _) => {
+                    self.defect = Some(format!("nft's JSON does not name the devices of the chain {name}"));
+                }
                 (Some("flags"), _) => {}
                 (Some("comment"), chain) if chain.rules.is_empty() => {}
                 (Some("..." | "…" | "chain" | "include"), _) => self.note_defect(lines, text),

@@ -20,6 +20,8 @@ pub struct TableFacts {
     pub written_sets: Vec<String>,
     /// A rule has a part that only iptables can show.
     pub hides_matches: bool,
+    /// The selectors whose match may not be what its words say.
+    pub inexact: Vec<&'static str>,
     /// The chain that is being read, and then each `jump { }` that the rule is in.
     pub chains: Vec<ChainId>,
 }
@@ -29,7 +31,7 @@ pub(super) struct Reader<'a, 't> {
     pub table: &'t mut Table,
     pub ops: Vec<Op>,
     pub operators: usize,
-    facts: &'t mut TableFacts,
+    pub facts: &'t mut TableFacts,
     /// The count, and how many operations stand before it.
     counter: Option<(u64, usize)>,
 }

@@ -11,6 +11,9 @@ use serde_json::Value;
 
 use self::statements::{expression, joined, quoted, statement};
 
+/// Stands in the place of such a chain's first line.
+pub const NO_DEVICES: &str = "no-devices";
+
 pub fn starts(text: &str) -> bool {
     text.trim_start().strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with("\"nftables\""))
 }
@@ -78,7 +81,7 @@ fn base_line(chain: &Value, body: &mut String) -> fmt::Result {
     let devices = match (chain["hook"].as_str(), chain.get("dev")) {
         (None, _) => return Ok(()),
         // Some versions leave a chain's devices out. Then it is not known which packets meet its rules.
-        (Some("ingress" | "egress"), None) => return writeln!(body, "\t\t..."),
+        (Some("ingress" | "egress"), None) => return writeln!(body, "\t\t{NO_DEVICES}"),
         (_, Some(devices)) => format!(" devices = {{ {} }}", joined(devices, ", ")),
         (_, None) => String::new(),
     };

@@ -5,6 +5,7 @@ use serde_json::Value;
 
 /// The selectors for which a bare value asks about any of its bits, and `==` about all.
 const FLAGS: [&str; 3] = ["ct state", "ct status", "tcp flags"];
+const DEVICES: [&str; 4] = ["iif", "oif", "iifname", "oifname"];
 
 /// An object with one key, as that key and its value.
 fn tagged(value: &Value) -> Option<(&str, &Value)> {
@@ -38,7 +39,9 @@ pub fn statement(statement: &Value, before_counter: bool) -> String {
             let left = part("left");
             let is_plain = !FLAGS.contains(&left.as_str()) && !left.contains(['&', '|', '^']);
             let right = match &body["right"] {
-                Value::String(name) if left.contains("if") && !name.starts_with('@') => quoted(name),
+                Value::String(name) if DEVICES.contains(&left.as_str()) && !name.starts_with('@') => {
+                    quoted(name)
+                }
                 right => operand(right),
             };
             match body["op"].as_str().unwrap_or("in") {
@@ -123,7 +126,7 @@ pub fn expression(value: &Value) -> String {
             format!("@{},{},{}", part("base"), part("offset"), part("len"))
         }
         "payload" if body.get("tunnel").is_none() => format!("{} {}", part("protocol"), part("field")),
-        "meta" if matches!(body["key"].as_str(), Some("iif" | "oif" | "iifname" | "oifname")) => part("key"),
+        "meta" if DEVICES.contains(&part("key").as_str()) => part("key"),
         "meta" | "socket" | "osf" => format!("{tag} {}", part("key")),
         "ct" | "rt" => {
             let key =
