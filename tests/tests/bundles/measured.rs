@@ -95,6 +95,31 @@ fn rules_that_the_bundle_is_known_to_lack_leave_a_packet_open() -> Result<()> {
 }
 
 #[test]
+fn where_iptables_does_not_name_its_backend_an_old_nft_tells() -> Result<()> {
+    let objects = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/explain/dumps/calico.yaml");
+    for (backend, is_other_tool, expected) in
+        [("legacy", false, "iptables-legacy"), ("nft", false, "iptables-nft"), ("nft", true, "nftables")]
+    {
+        let folder = tempfile::tempdir()?;
+        let bundle = copy(&format!("{backend}/rancher"), folder.path())?;
+        for file in fs::read_dir(bundle.join("networking"))?.flatten() {
+            let is_empty = is_other_tool && file.file_name().to_string_lossy().starts_with("iptables");
+            let text =
+                fs::read_to_string(file.path())?.replace("xt match set", "# match-set cali40s:shop src");
+            let old = text.split_inclusive('\n').filter(|line| !line.starts_with("# ") && !is_empty);
+            fs::write(file.path(), old.collect::<String>())?;
+        }
+        let answer = run(TO_POD, &[&bundle, Path::new("--objects"), &objects])?.json()?;
+        assert_eq!(
+            (text(&answer["result"]), text(&answer["rule"]["backend"])),
+            ("drop", expected),
+            "{answer:#}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
 fn kubectls_tables_name_the_addresses() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let bundle = [copy("nft/rancher", folder.path())?];

@@ -123,7 +123,7 @@ fn ip(operands: &[&str], family: Family, is_detailed: bool) -> Option<Output> {
         ("link", []) => Output::Links { is_detailed, addresses: None },
         ("addr" | "address", []) => Output::Links { is_detailed, addresses: Some(family) },
         ("route", []) => Output::Routes { family, table: Some("main".into()) },
-        ("route", ["table", "all"]) => Output::Routes { family, table: None },
+        ("route", ["table", "all" | "unspec" | "0"]) => Output::Routes { family, table: None },
         ("route", ["table", table]) if *table != "cache" => {
             Output::Routes { family, table: Some((*table).into()) }
         }

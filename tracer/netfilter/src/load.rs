@@ -79,8 +79,8 @@ impl Ruleset {
                 None => {}
             }
             self.gaps.extend(defect.map(|defect| Gap::new(table.family, defect)));
+            doubt_inexact(&mut table);
             if is_view && takes_views {
-                doubt_inexact(&mut table);
                 let view = format!("The table {} {} is read as nft shows it", table.family, table.name);
                 self.premises.push(format!("{view}. A match that nft hides can go either way."));
             } else if is_view {

@@ -30,7 +30,7 @@ pub struct Args {
     bundle: Vec<PathBuf>,
 
     /// The node to ask about, where the bundles have several
-    #[arg(long, value_name = "NAME", requires = "bundle")]
+    #[arg(long, value_name = "NAME", requires = "bundle", conflicts_with = "ruleset")]
     node: Option<String>,
 
     /// What `ipset save` or `ipset list` printed

@@ -334,17 +334,19 @@ fn local_pods(facts: &Facts) -> Vec<(IpAddr, &Link)> {
         .collect()
 }
 
-/// Where the pod's sockets were not read, its object or a Service's backends say so.
+/// Where the pod's sockets were not read, the objects or kube-proxy's rules say so.
 fn listens_on_kubelet_port(facts: &Facts, cluster: &Cluster<'_>, address: IpAddr) -> bool {
     if let Some(pod) = facts.pods.iter().find(|pod| pod.device_of(address).is_some()) {
         let mut on_port = pod.listeners.iter().filter(|it| (it.proto, it.port) == (Proto::TCP, KUBELET_PORT));
         return on_port.any(|listener| listener.address.is_unspecified() || listener.address == address);
     }
-    let mut ports = cluster.objects.pod_at(address).into_iter().flat_map(|pod| &pod.ports);
-    let mut proxied =
-        cluster.member(&facts.node).into_iter().flat_map(|member| member.service_rules().ports());
-    ports.any(|port| (port.protocol.0, port.container_port) == (Proto::TCP, KUBELET_PORT))
-        || proxied.any(|(it, port)| {
-            it.proto == Proto::TCP && port.backends.contains(&(address, KUBELET_PORT).into())
-        })
+    let is_it = |proto: Proto, port: u16| (proto, port) == (Proto::TCP, KUBELET_PORT);
+    let mut declared = cluster.objects.pod_at(address).into_iter().flat_map(|pod| &pod.ports);
+    let slices =
+        cluster.objects.slices().filter(|slice| slice.backends.iter().any(|it| it.address == address));
+    let mut proxied = cluster.member(&facts.node).into_iter().flat_map(|it| it.service_rules().ports());
+    declared.any(|port| is_it(port.protocol.0, port.container_port))
+        || slices.flat_map(|slice| &slice.ports).any(|port| is_it(port.protocol.0, port.port))
+        || proxied
+            .any(|(it, port)| port.backends.iter().any(|to| to.ip() == address && is_it(it.proto, to.port())))
 }

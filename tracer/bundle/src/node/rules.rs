@@ -181,7 +181,9 @@ fn host_backend<'a>(
 ) -> Option<Backend> {
     outputs.iter().find_map(|output| output.backend).or_else(|| {
         let tables = outputs.iter().flat_map(|output| &output.tables);
-        let (name, text) = tables.max_by_key(|(_, text)| text.len())?;
+        let Some((name, text)) = tables.max_by_key(|(_, text)| text.len()) else {
+            return TABLES.into_iter().find_map(viewed?).is_some().then_some(IptablesLegacy);
+        };
         let Some(view) = viewed?(name) else { return Some(IptablesLegacy) };
         // Rules may come and go between two commands.
         let (saved, listed) = (text.matches("-A ").count(), view.matches("counter packets ").count());

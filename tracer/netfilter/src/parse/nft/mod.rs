@@ -112,8 +112,11 @@ const INEXACT: [(&[&str], &[&str]); 3] = [
     (&["ip protocol icmp"], &["ip protocol"]),
 ];
 
-/// Makes those matches of a table of iptables-nft go either way.
+/// Makes those matches go either way, if the table looks like one of iptables-nft. nft does not always say so.
 pub fn doubt_inexact(view: &mut Table) {
+    if !may_be_of_iptables(view.family, &view.name) || !view.has_only_iptables_chains() {
+        return;
+    }
     for id in (0..view.chains.len()).map(ChainId) {
         for place in 0..view[id].rules.len() {
             let text = view[id].rules[place].text.clone();

@@ -136,7 +136,12 @@ impl Reader<'_, '_> {
             "xt" => {
                 self.facts.hides_matches = true;
                 let (kind, name) = (self.tokens.take()?, unquoted(self.tokens.take()?));
-                let why = format!("nft hides the {kind} {}: run `iptables-save`", excerpt(name));
+                let what = if name == "unnamed" {
+                    format!("a {kind}")
+                } else {
+                    format!("the {kind} {}", excerpt(name))
+                };
+                let why = format!("nft hides {what}: run `iptables-save`");
                 match (kind, name) {
                     ("match", "comment") => return Some(()),
                     ("match", _) => Op::Match(Match::Unknown(why.into())),
