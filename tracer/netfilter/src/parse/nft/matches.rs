@@ -13,6 +13,8 @@ use crate::parse::values::number;
 /// Of operators and brackets in one rule: evaluation recurses into them.
 const MAX_OPERATORS: usize = 64;
 
+const INEXACT: &str = "nft shows this part of an iptables rule only roughly";
+
 /// Setting these changes nothing that a match can see, or only what is unknown anyway.
 const NO_EFFECT: [&str; 12] = [
     "priority",
@@ -58,13 +60,17 @@ impl Reader<'_, '_> {
             )
         };
         let test = self.comparison(key)?.unwrap_or_else(|| unread(self));
-        if self.facts.inexact.iter().any(|selector| subject.starts_with(selector)) {
+        if self.is_inexact(subject) {
             self.ops.truncate(before);
-            self.ops.push(Op::Match(Match::Unknown("nft shows this match of iptables only roughly".into())));
+            self.ops.push(Op::Match(Match::Unknown(INEXACT.into())));
         } else {
             self.ops.push(Op::Match(test));
         }
         Some(())
+    }
+
+    fn is_inexact(&self, subject: &str) -> bool {
+        self.facts.inexact.iter().any(|selector| subject.starts_with(selector))
     }
 
     pub(super) fn key(&mut self) -> Option<Key> {
@@ -200,6 +206,7 @@ impl Reader<'_, '_> {
     fn assignment(&mut self, subject: &str, target: Key) -> Option<()> {
         let (&[kind], [place]) = (target.kinds.as_slice(), target.parts.as_slice()) else { return None };
         let value = self.assigned(kind)?;
+        let value = if self.is_inexact(subject) { Expr::Unknown(INEXACT.into()) } else { value };
         let (register, value) = match place {
             Expr::Field(Field::Mark) => (Register::Mark, value),
             Expr::Field(Field::CtMark) => (Register::CtMark, value),

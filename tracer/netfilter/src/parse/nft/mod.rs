@@ -106,10 +106,12 @@ pub(super) fn lone_rule(table: &mut Table, text: &str) -> Rule {
 
 /// nft's words for some matches of iptables are not exact. These are the signs of one, each with the selectors that
 /// then can't be trusted.
-const INEXACT: [(&[&str], &[&str]); 3] = [
+const INEXACT: [(&[&str], &[&str]); 5] = [
     (&["ct status", "ct original", "ct reply"], &["ct state", "ct status", "ct original", "ct reply"]),
     (&["unicast", "multicast", "anycast"], &["fib "]),
     (&["ip protocol icmp"], &["ip protocol"]),
+    (&[" sport . "], &["tcp sport .", "udp sport .", "sctp sport ."]),
+    (&["set ct mark xor"], &["ct mark"]),
 ];
 
 /// Makes those matches go either way, if the table looks like one of iptables-nft. nft does not always say so.
