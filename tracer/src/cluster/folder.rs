@@ -3,6 +3,7 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{ErrorKind, Write};
+#[cfg(unix)]
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
@@ -26,7 +27,10 @@ impl Folder {
                 .context("cannot create a temporary folder; give one with -w")?;
             return Ok(Self { path: temporary.path().to_owned(), _temporary: Some(temporary) });
         };
-        let made = DirBuilder::new().recursive(true).mode(0o700).create(path).and_then(|()| path.read_dir());
+        let mut builder = DirBuilder::new();
+        #[cfg(unix)]
+        builder.mode(0o700);
+        let made = builder.recursive(true).create(path).and_then(|()| path.read_dir());
         let mut entries = made.with_context(|| format!("cannot create the folder {}", path.display()))?;
         ensure!(entries.next().is_none(), "{} is not empty; give -w a new folder", path.display());
         Ok(Self { path: path.to_owned(), _temporary: None })
@@ -52,7 +56,10 @@ impl Folder {
 
     fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {
         let path = self.path.join(name);
-        let file = File::options().write(true).create_new(true).mode(0o600).open(&path);
+        let mut options = File::options();
+        #[cfg(unix)]
+        options.mode(0o600);
+        let file = options.write(true).create_new(true).open(&path);
         file.and_then(|mut file| file.write_all(bytes))
             .with_context(|| format!("cannot write {}", path.display()))
     }
