@@ -25,6 +25,7 @@ mod terminal;
 mod text;
 mod timeline;
 mod times;
+#[cfg(target_os = "linux")]
 pub mod verify;
 
 use std::io::Write;

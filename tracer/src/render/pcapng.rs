@@ -153,12 +153,14 @@ pub fn write(verdicts: &Verdicts, recordings: &[PathBuf], out: impl Write) -> an
 /// A Linux cooked header, because a recording has no link-layer headers. The raw IP link type would need none,
 /// but libpcap 1.10 refuses a file with two such interfaces: it compares the file's number for it with its own.
 fn link_header(event: &Event) -> Vec<u8> {
-    let packet_type =
-        if event.kind == EventKind::Transmit { libc::PACKET_OUTGOING } else { libc::PACKET_HOST };
+    const PACKET_HOST: u16 = 0;
+    const PACKET_OUTGOING: u16 = 4;
+    const ARPHRD_NONE: u16 = 0xfffe;
+    let packet_type = if event.kind == EventKind::Transmit { PACKET_OUTGOING } else { PACKET_HOST };
     let is_ipv6 = event.headers.first().is_some_and(|byte| byte >> 4 == 6);
     let protocol = if is_ipv6 { EtherTypes::Ipv6 } else { EtherTypes::Ipv4 };
     // The five zeros are the length and the bytes of a link-layer address.
-    let fields = [packet_type.into(), libc::ARPHRD_NONE, 0, 0, 0, 0, 0, protocol.0];
+    let fields = [packet_type, ARPHRD_NONE, 0, 0, 0, 0, 0, protocol.0];
     fields.into_iter().flat_map(u16::to_be_bytes).collect()
 }
 
