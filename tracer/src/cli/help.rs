@@ -82,6 +82,7 @@ const EXAMPLES: &[(&str, &[Example])] = &[
                 "podpath report *.podpath --objects cluster.yaml -o fix > fix.yaml",
             ),
             ("Fail on loss or delay too", "podpath report *.podpath --max-loss 1% --max-latency 50ms"),
+            ("From tcpdump's files, each named after its node", "podpath report node-1.pcap node-2.pcap"),
             ("All nodes' packets, for Wireshark", "podpath report *.podpath -o pcapng > trace.pcapng"),
         ],
     ),
@@ -109,7 +110,18 @@ const EXAMPLES: &[(&str, &[Example])] = &[
                 "podpath doctor --cluster",
             ),
             ("The same for recordings, with no node", "podpath doctor *.podpath --objects cluster.yaml"),
+            (
+                "The same for support bundles",
+                "podpath doctor node-1.tar.gz node-2.tar.gz --objects objects.yaml",
+            ),
         ],
+    ),
+    (
+        "redact",
+        &[(
+            "Replace the names and addresses before you share them",
+            "podpath redact incident/ -w shared/ --key site.key",
+        )],
     ),
     (
         "verify",
