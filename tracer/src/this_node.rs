@@ -1,13 +1,15 @@
 //! What `doctor` reads of the node that it runs on.
 
-use std::sync::Arc;
-
 use podpath_analysis::doctor::Facts;
-use podpath_capture::probes;
-use podpath_capture::snapshot::{Depth, LocalNode};
-use podpath_recording::Time;
 
+#[cfg(target_os = "linux")]
 pub fn facts() -> anyhow::Result<Facts> {
+    use std::sync::Arc;
+
+    use podpath_capture::probes;
+    use podpath_capture::snapshot::{Depth, LocalNode};
+    use podpath_recording::Time;
+
     let node = LocalNode::open()?;
     Ok(Facts {
         node: node.name(),
@@ -17,4 +19,12 @@ pub fn facts() -> anyhow::Result<Facts> {
         names: Some(node.names()),
         probes: probes::what_is_visible().map_err(|error| format!("{error:#}")),
     })
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn facts() -> anyhow::Result<Facts> {
+    anyhow::bail!(
+        "doctor needs Linux to check the machine that it runs on\n\
+         From here, run `podpath doctor --cluster`, or give it support bundles or recordings."
+    )
 }

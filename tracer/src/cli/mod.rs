@@ -1,5 +1,7 @@
 //! The command line: one file a subcommand, and no logic.
 
+#[cfg(target_os = "linux")]
+mod agent;
 mod arguments;
 mod can_reach;
 mod check;
@@ -16,8 +18,10 @@ use std::process::ExitCode;
 
 use clap::{FromArgMatches, Parser, Subcommand};
 
-use crate::cluster::agent;
-use crate::render;
+#[cfg(target_os = "linux")]
+#[doc(hidden)]
+pub use self::agent::main as agent_main;
+use crate::{os, render};
 use podpath_analysis::diagnose::Outcome;
 
 /// How a command that could run ended. An error is exit code 2.
@@ -59,13 +63,19 @@ enum Command {
     Verify(verify::Args),
     Completions(help::CompletionsArgs),
     Man(help::ManArgs),
-    #[command(hide = true, name = agent::COMMAND)]
+    #[cfg(target_os = "linux")]
+    #[command(hide = true, name = crate::cluster::AGENT_COMMAND)]
     Agent(agent::Args),
 }
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    let cli = match help::command().try_get_matches().and_then(|matches| Cli::from_arg_matches(&matches)) {
+    os::with_large_stack(run)
+}
+
+fn run() -> ExitCode {
+    let matches = help::command().try_get_matches_from(os::arguments());
+    let cli = match matches.and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(cli) => cli,
         // The message quotes the argument, which may be an untrusted file name.
         Err(error) if error.use_stderr() => {
@@ -89,7 +99,8 @@ pub fn main() -> ExitCode {
         Command::Verify(args) => verify::run(args),
         Command::Completions(args) => help::completions(args),
         Command::Man(args) => help::man(args),
-        Command::Agent(args) => agent::serve(args).map(|()| Exit::NoFault),
+        #[cfg(target_os = "linux")]
+        Command::Agent(args) => agent::run(args),
     };
     match result {
         Ok(exit) => ExitCode::from(exit as u8),

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::Exit;
-use crate::render::{self, Format, Written};
-use crate::trace::{self, Destination, Selectors, TraceOptions, Until};
+use crate::render::{self, Format};
+use crate::selectors::Selectors;
 
 /// Watch this node's packets, and say what happens to each connection
 #[derive(clap::Args)]
@@ -89,7 +89,20 @@ fn size(text: &str) -> Result<u64, String> {
     text.parse().map(|size: bytesize::ByteSize| size.0).map_err(|_| "give a size such as 200M or 1G".into())
 }
 
+#[cfg(not(target_os = "linux"))]
+pub fn run(_: Args) -> anyhow::Result<Exit> {
+    anyhow::bail!(
+        "trace needs Linux, because it watches the kernel of the machine that it runs on\n\
+         From here, `podpath check TARGET --passive` traces a cluster's nodes.\n\
+         Or run `podpath trace -w FILE` on each node, and `podpath report` on the files here."
+    )
+}
+
+#[cfg(target_os = "linux")]
 pub fn run(mut args: Args) -> anyhow::Result<Exit> {
+    use crate::render::Written;
+    use crate::trace::{self, Destination, TraceOptions, Until};
+
     args.render.objects = crate::inputs::read_objects(&args.objects)?.into();
     let destination = match args.write {
         Some(path) => Some(Destination::new(path, args.force, args.max_size, args.ring)),

@@ -1,17 +1,9 @@
 //! `podpath verify`.
 
-use std::fs::File;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use anyhow::Context;
-use podpath_lab::scenario::{Suite, Trial};
-use podpath_lab::{Podpath, scenarios};
-
 use super::Exit;
-use crate::lab_tools::lab_tools;
-use crate::render::verify::Table;
-use crate::render::{self, Terminal};
 
 /// Check this kernel and podpath against known faults, in private network namespaces
 #[derive(clap::Args)]
@@ -37,7 +29,26 @@ pub struct Args {
     jobs: NonZeroUsize,
 }
 
+#[cfg(not(target_os = "linux"))]
+pub fn run(_: Args) -> anyhow::Result<Exit> {
+    anyhow::bail!(
+        "verify needs Linux, because it tests the kernel of the machine that it runs on\n\
+         Run it on a node, as root. From here, `podpath doctor --cluster` says what a trace can see on each node."
+    )
+}
+
+#[cfg(target_os = "linux")]
 pub fn run(args: Args) -> anyhow::Result<Exit> {
+    use std::fs::File;
+
+    use anyhow::Context;
+    use podpath_lab::scenario::{Suite, Trial};
+    use podpath_lab::{Podpath, scenarios};
+
+    use crate::lab_tools::lab_tools;
+    use crate::render::verify::Table;
+    use crate::render::{self, Terminal};
+
     let scenarios = scenarios::select(&args.scenarios)?;
     let mut table = Table::new(render::stdout(), Terminal::detect(), &scenarios);
     if args.list {

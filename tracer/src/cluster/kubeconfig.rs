@@ -33,8 +33,8 @@ pub fn find(file: Option<&PathBuf>, context: Option<&str>) -> Result<ClientConfi
         if let Ok(config) = Config::incluster() {
             return Ok(config.into());
         }
-        let missing =
-            NoObjects::new(format!("there is no kubeconfig in $KUBECONFIG, ~/.kube/config or {RKE2}"));
+        let places = rke2().map_or(" or ~/.kube/config".into(), |path| format!(", ~/.kube/config or {path}"));
+        let missing = NoObjects::new(format!("there is no kubeconfig in $KUBECONFIG{places}"));
         return Err(missing.advise("Name one with --kubeconfig, or reach the nodes with --ssh."));
     }
     let mut merged = Kubeconfig::default();
@@ -99,8 +99,13 @@ fn files(given: Option<&PathBuf>) -> Vec<PathBuf> {
         let (present, missing): (Vec<_>, _) = env::split_paths(&list).partition(|path| path.exists());
         return if present.is_empty() { missing } else { present };
     }
-    let home = env::home_dir().map(|home| home.join(".kube/config"));
-    home.into_iter().chain([RKE2.into()]).find(|path| path.exists()).into_iter().collect()
+    let home = env::home_dir().map(|home| home.join(".kube").join("config"));
+    home.into_iter().chain(rke2().map(PathBuf::from)).find(|path| path.exists()).into_iter().collect()
+}
+
+/// RKE2's servers run Linux. On Windows any user could make that file, and a kubeconfig can run a program.
+fn rke2() -> Option<&'static str> {
+    cfg!(target_os = "linux").then_some(RKE2)
 }
 
 /// The names of all contexts, and of those that do not go through Rancher.

@@ -2,6 +2,7 @@
 //!
 //! `plan` chooses the connections, a `transport` starts an `agent` on each node, and `run` directs the agents.
 
+#[cfg(target_os = "linux")]
 pub mod agent;
 mod api;
 mod connect;
@@ -22,6 +23,7 @@ mod transport;
 mod view;
 
 pub use objects::read_objects;
+pub use protocol::AGENT_COMMAND;
 pub use request::{Access, Request};
 pub use run::{check, dry_run, survey};
 

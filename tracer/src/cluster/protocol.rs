@@ -12,6 +12,8 @@ use podpath_analysis::diagnose::check::{Client, ClientResult, Destination};
 use podpath_analysis::doctor::Probes;
 use podpath_recording::{Names, Proto};
 
+/// The subcommand that starts an agent, in podpath and in podpath-agent.
+pub const AGENT_COMMAND: &str = "agent";
 /// An agent that gets no request for this long assumes that its `check` is dead, and exits.
 pub const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 /// A node's recording is held in its memory, and ends at this size.

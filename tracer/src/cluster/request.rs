@@ -108,7 +108,8 @@ pub struct Access {
     #[arg(long, value_name = "HOST", value_parser = NonEmptyStringValueParser::new())]
     pub(super) ssh: Vec<String>,
 
-    /// A podpath binary of this version, for nodes of another architecture
+    /// Send this podpath-agent or podpath, of this version, to the nodes of its architecture [default: the agents
+    /// beside podpath]
     #[arg(long, value_name = "FILE")]
     pub(super) agent_binary: Vec<PathBuf>,
 

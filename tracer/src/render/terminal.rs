@@ -28,7 +28,8 @@ impl Terminal {
         let columns = terminal_size::terminal_size_of(io::stdout()).map(|(width, _)| usize::from(width.0));
         Self {
             width: columns.map_or(Self::default().width, |columns| columns.clamp(50, 120)),
-            colour: AutoStream::choice(&io::stdout()) != ColorChoice::Never,
+            // This also turns escape codes on in a Windows console.
+            colour: AutoStream::auto(io::stdout()).current_choice() == ColorChoice::AlwaysAnsi,
             is_attached: io::stdout().is_terminal(),
         }
     }

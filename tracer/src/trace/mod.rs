@@ -1,10 +1,11 @@
 //! A trace from start to end: it attaches the probes, reads their ring, and hands each record on.
 
+mod filter;
 mod memory;
 mod output;
-mod selectors;
 mod sink;
 mod stop;
+mod verdicts;
 mod watchdog;
 
 use std::path::PathBuf;
@@ -16,13 +17,13 @@ use anyhow::{Context, Result};
 use tokio::time::{MissedTickBehavior, interval};
 
 pub use self::output::Destination;
-pub use self::selectors::Selectors;
-use self::selectors::describe;
 use self::sink::{Conclusion, Sink};
 use self::stop::StopConditions;
 pub use self::stop::Until;
+use self::verdicts::OpenVerdicts;
 use self::watchdog::Watchdog;
 use crate::render::{self, Format};
+use crate::selectors::Selectors;
 use podpath_analysis::diagnose::WantedSnapshots;
 use podpath_capture::probes::{Kernel, Links, Probes, kernel_release};
 use podpath_capture::scheduler::{Baseline, SnapshotScheduler, Urgency};
@@ -34,6 +35,7 @@ use podpath_recording::{Budget, End, Firewall, Header, Record, Section, Snapshot
 const TICK: Duration = Duration::from_millis(100);
 const RULES_NOT_READ: &str = "The trace ended before this node's rules were read, so a verdict may not name its rule. Trace for longer.";
 
+#[derive(Default)]
 pub struct TraceOptions {
     pub selectors: Selectors,
     /// Where `render.objects` are from.
@@ -52,6 +54,15 @@ pub struct TraceOptions {
 }
 
 pub fn run(trace_options: TraceOptions) -> Result<Conclusion> {
+    run_with(trace_options, verdicts::on_stdout)
+}
+
+/// Writes the recording, and prints no verdicts.
+pub fn record(trace_options: TraceOptions) -> Result<()> {
+    run_with(trace_options, |_| Ok(None)).map(drop)
+}
+
+fn run_with(trace_options: TraceOptions, open_verdicts: OpenVerdicts) -> Result<Conclusion> {
     trace_options.selectors.check()?;
     trace_options.until.check()?;
     trace_options
@@ -65,7 +76,7 @@ pub fn run(trace_options: TraceOptions) -> Result<Conclusion> {
         let clock = Clock::start();
         let mut watchdog = Watchdog::start(trace_options.until.duration, clock)?;
         let mut stop = StopConditions::new(trace_options.until.clone());
-        let mut trace = Trace::start(&trace_options, clock, &mut watchdog)?;
+        let mut trace = Trace::start(&trace_options, open_verdicts, clock, &mut watchdog)?;
         let why = trace.run(&mut stop, &mut watchdog).await;
         let finished = trace.finish(why.as_deref().unwrap_or("an error"));
         stop.stop_command().await;
@@ -85,12 +96,18 @@ struct Trace {
 }
 
 impl Trace {
-    fn start(trace_options: &TraceOptions, clock: Clock, watchdog: &mut Watchdog) -> Result<Self> {
+    fn start(
+        trace_options: &TraceOptions,
+        open_verdicts: OpenVerdicts,
+        clock: Clock,
+        watchdog: &mut Watchdog,
+    ) -> Result<Self> {
         let began = Instant::now();
         let node = LocalNode::open()?.with_cutoff(watchdog.cutoff.clone());
         let links = watchdog.links.clone();
         let netns = node.netns();
-        let (filter, warning) = trace_options.selectors.filter(&node, &trace_options.render.objects)?;
+        let (filter, warning) =
+            filter::on_node(&trace_options.selectors, &node, &trace_options.render.objects)?;
         let (attached, baseline_result) = thread::scope(|scope| {
             let baseline_result = scope.spawn(|| {
                 let name = trace_options.node_name.clone().unwrap_or_else(|| node.name());
@@ -120,9 +137,9 @@ impl Trace {
         let awaits_rules = snapshots.first().is_some_and(Snapshot::awaits_rules);
         let mut gaps: Vec<String> = snapshots.iter().take(1).flat_map(|own| own.gaps.clone()).collect();
         gaps.extend(snapshots.first().filter(|_| !awaits_rules).into_iter().flat_map(unread_rules));
-        let sink = Sink::open(trace_options, &header, snapshots)?;
+        let sink = Sink::open(trace_options, open_verdicts, &header, snapshots)?;
         header.limits.iter().chain(&gaps).map(String::as_str).chain(warning).for_each(render::warn);
-        let (what, until) = (describe(&header.filter), trace_options.until.describe());
+        let (what, until) = (filter::describe(&header.filter), trace_options.until.describe());
         render::error(format_args!("tracing {what} on {}, {until}", header.node));
         heap::release_free_pages();
         Ok(Self { clock, probes, scheduler, sink, links, ready: header.ready, awaits_rules })

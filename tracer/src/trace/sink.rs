@@ -1,6 +1,5 @@
 //! Where a trace's records go: into the recording, and through the diagnosis to standard output.
 
-use std::io::Write;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -10,8 +9,8 @@ use bytesize::ByteSize;
 use super::TraceOptions;
 use super::memory::RuleBudget;
 use super::output::{Destination, Output};
-use crate::render::{self, Format, Stream};
-use podpath_analysis::Command;
+use super::verdicts::{OpenVerdicts, Verdicts};
+use crate::render::{self, Format};
 use podpath_analysis::diagnose::{Live, Outcome, Settled, WantedSnapshots};
 use podpath_recording::{End, Event, Header, Record, Snapshot, Time};
 
@@ -26,7 +25,7 @@ pub struct Sink {
     /// It runs even where no verdict is printed, because it says when a snapshot is needed.
     live: Live,
     rule_budget: RuleBudget,
-    stream: Option<Stream<Box<dyn Write>>>,
+    verdicts: Option<Box<dyn Verdicts>>,
     output: Option<Output>,
     /// The file to name at the end.
     path: Option<PathBuf>,
@@ -43,7 +42,12 @@ pub struct Sink {
 }
 
 impl Sink {
-    pub fn open(trace_options: &TraceOptions, header: &Header, snapshots: Vec<Snapshot>) -> Result<Self> {
+    pub fn open(
+        trace_options: &TraceOptions,
+        open_verdicts: OpenVerdicts,
+        header: &Header,
+        snapshots: Vec<Snapshot>,
+    ) -> Result<Self> {
         let opening: Vec<Record> = snapshots.into_iter().map(Arc::new).map(Record::Snapshot).collect();
         let output =
             trace_options.destination.clone().map(|to| Output::create(to, header, &opening)).transpose()?;
@@ -59,27 +63,10 @@ impl Sink {
 
         let path =
             trace_options.destination.as_ref().and_then(Destination::permanent_path).map(PathBuf::from);
-        let options = render::Options {
-            recordings: trace_options.destination.iter().map(|to| to.path.clone()).collect(),
-            fix_command: path.as_ref().map(|path| {
-                let given = trace_options.object_files.iter().map(|file| file.display().to_string());
-                let files: Vec<String> = given
-                    .chain(trace_options.object_files.is_empty().then(|| Command::OBJECTS_FILE.into()))
-                    .collect();
-                let objects = files.iter().flat_map(|file| ["--objects".to_owned(), file.clone()]);
-                let report = ["report".to_owned(), path.display().to_string()].into_iter().chain(objects);
-                render::ApplyFix {
-                    command: Command::apply_fix(report, &[]),
-                    reads_saved_objects: files == [Command::OBJECTS_FILE],
-                }
-            }),
-            ..trace_options.render.clone()
-        };
-        let stream = |format| Stream::new(format, options, Box::new(render::stdout()) as Box<dyn Write>);
         Ok(Self {
             live,
             rule_budget,
-            stream: trace_options.format.map(stream).transpose()?,
+            verdicts: open_verdicts(trace_options)?,
             output,
             path,
             failures_only: trace_options.failures_only,
@@ -128,7 +115,7 @@ impl Sink {
             Err(error) => self.failure = Some(error),
         }
         let report = self.live.finish();
-        let written = self.stream.map(|stream| stream.finish(report)).transpose();
+        let written = self.verdicts.map(|verdicts| verdicts.finish(report)).transpose();
         self.failure.map_or(Ok(()), Err)?;
         Ok(Conclusion { worst: self.worst, written: written? })
     }
@@ -163,11 +150,11 @@ impl Sink {
             if report.is_final {
                 self.worst = Some(self.worst.map_or(outcome, |worst| worst.min(outcome)));
             }
-            if let Some(stream) = &mut self.stream
+            if let Some(verdicts) = &mut self.verdicts
                 && (self.prints_delivered || outcome != Outcome::Delivered)
-                && let Err(error) = stream.settled(&report)
+                && let Err(error) = verdicts.settled(&report)
             {
-                (self.stream, self.failure) = (None, Some(error));
+                (self.verdicts, self.failure) = (None, Some(error));
             }
         }
     }

@@ -16,34 +16,33 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use self::tracer::Tracer;
+pub use super::protocol::MAX_RECORDING;
 use super::protocol::{AgentReply, AgentRequest, CHUNK_SIZE, IDLE_TIMEOUT};
 use super::transport::config_map::ConfigMapChannel;
 use podpath_capture::snapshot::LocalNode;
 
-/// The subcommand's name.
-pub const COMMAND: &str = "agent";
-
-/// Serve a check's requests on this node
-#[derive(clap::Args)]
-pub struct Args {
-    /// Read them from this ConfigMap in the pod's namespace, instead of standard input
-    #[arg(long = "mailbox", value_name = "NAME")]
-    config_map: Option<String>,
-
-    /// Where the API server may be reached, besides its Service
-    #[arg(long, value_name = "ADDR:PORT")]
-    api_server: Vec<SocketAddr>,
+/// Takes the requests from standard input.
+pub fn serve_pipe() -> Result<()> {
+    super::block_on(async {
+        let mut agent = Agent::new()?;
+        let (mut requests, mut out) = (BufReader::new(tokio::io::stdin()).lines(), tokio::io::stdout());
+        while let Ok(Ok(Some(request))) = timeout(IDLE_TIMEOUT, requests.next_line()).await {
+            out.write_all((agent.answer(&request).await? + "\n").as_bytes()).await?;
+            out.flush().await?;
+        }
+        Ok(())
+    })
 }
 
-pub fn serve(args: Args) -> Result<()> {
+/// Takes them from a ConfigMap in the pod's namespace.
+pub fn serve_config_map(name: &str, api_servers: &[SocketAddr]) -> Result<()> {
     super::block_on(async {
-        let mut agent = Agent { node: Arc::new(LocalNode::open()?), tracer: None, recording: Vec::new() };
-        match args.config_map {
-            Some(name) => {
-                agent.serve_config_map(ConfigMapChannel::from_inside(&name, &args.api_server).await?).await
-            }
-            None => agent.serve_pipe().await,
+        let mut agent = Agent::new()?;
+        let mut config_map = ConfigMapChannel::from_inside(name, api_servers).await?;
+        while let Ok(Some(request)) = timeout(IDLE_TIMEOUT, config_map.next_request()).await {
+            config_map.reply(&agent.answer(&request).await?).await?;
         }
+        Ok(())
     })
 }
 
@@ -54,20 +53,8 @@ struct Agent {
 }
 
 impl Agent {
-    async fn serve_pipe(&mut self) -> Result<()> {
-        let (mut requests, mut out) = (BufReader::new(tokio::io::stdin()).lines(), tokio::io::stdout());
-        while let Ok(Ok(Some(request))) = timeout(IDLE_TIMEOUT, requests.next_line()).await {
-            out.write_all((self.answer(&request).await? + "\n").as_bytes()).await?;
-            out.flush().await?;
-        }
-        Ok(())
-    }
-
-    async fn serve_config_map(&mut self, mut config_map: ConfigMapChannel) -> Result<()> {
-        while let Ok(Some(request)) = timeout(IDLE_TIMEOUT, config_map.next_request()).await {
-            config_map.reply(&self.answer(&request).await?).await?;
-        }
-        Ok(())
+    fn new() -> Result<Self> {
+        Ok(Self { node: Arc::new(LocalNode::open()?), tracer: None, recording: Vec::new() })
     }
 
     async fn answer(&mut self, request: &str) -> Result<String> {

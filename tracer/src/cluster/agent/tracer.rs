@@ -1,4 +1,4 @@
-//! `podpath trace` as the agent's child. It ends when its standard input closes, and so never outlives the agent.
+//! A trace as the agent's child. It ends when its standard input closes, and so never outlives the agent.
 
 use std::ffi::{OsStr, OsString};
 use std::io;
@@ -10,7 +10,7 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 use tokio::process::{Child, Command};
 use tokio::task::JoinHandle;
 
-use crate::cluster::protocol::MAX_RECORDING;
+use crate::cluster::protocol::{AGENT_COMMAND, MAX_RECORDING};
 
 pub struct Tracer {
     child: Child,
@@ -22,10 +22,8 @@ impl Tracer {
     /// Returns once the probes are live.
     pub async fn start(node: &str, selectors: &[String]) -> Result<Self> {
         let mut trace = Command::new("/proc/self/exe");
-        trace.arg0("podpath").args(loader_arguments()?).args(["trace", "--write=-", "--until-stdin-closes"]);
-        trace.arg(format!("--max-size={MAX_RECORDING}")).arg(format!("--node-name={node}"));
-        // A check's connections last only seconds, and the rules' counters must be from before them.
-        trace.arg("--wait-for-rules=10s");
+        trace.arg0("podpath").args(loader_arguments()?).args([AGENT_COMMAND, "trace"]);
+        trace.arg(format!("--node-name={node}"));
         trace.args(selectors.iter().map(|selector| format!("--to={selector}")));
         trace.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
         let mut child = trace.spawn().context("cannot start the trace")?;
@@ -76,5 +74,5 @@ fn failure(status: ExitStatus, messages: &[u8]) -> String {
 fn loader_arguments() -> Result<Vec<OsString>> {
     let line = std::fs::read("/proc/self/cmdline").context("cannot read /proc/self/cmdline")?;
     let words = line.split(|&byte| byte == 0).skip(1).map(OsStr::from_bytes);
-    Ok(words.take_while(|word| *word != super::COMMAND).map(OsStr::to_owned).collect())
+    Ok(words.take_while(|word| *word != AGENT_COMMAND).map(OsStr::to_owned).collect())
 }

@@ -1,6 +1,5 @@
 //! UDP and ICMP: a datagram to a port of unknown protocol, and a ping.
 
-use std::io::Read;
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::{Duration, Instant};
 
@@ -8,6 +7,7 @@ use socket2::{Protocol, Socket, Type};
 
 use super::milliseconds;
 use super::socket::{self, OrOutcome, is_timeout, not_tried, refused};
+use crate::os;
 use podpath_analysis::diagnose::check::{ClientResult, ConnectOutcome, Destination};
 
 const TRIES: u32 = 3;
@@ -94,7 +94,7 @@ pub fn exchange_with_retries(
 }
 
 fn exchange(
-    mut socket: &Socket,
+    socket: &Socket,
     packet: &[u8],
     limit: Duration,
     is_answer: impl Fn(&[u8]) -> bool,
@@ -102,14 +102,13 @@ fn exchange(
     socket.set_write_timeout(Some(limit)).map_err(not_tried)?;
     socket.send(packet).map_err(refused)?;
     let (deadline, mut buffer) = (Instant::now() + limit, vec![0; MAX_MTU]);
-    // A timeout that rounds to zero would mean none.
+    // The wait is in whole milliseconds.
     while let Some(left) = deadline.checked_duration_since(Instant::now()).filter(|left| left.as_millis() > 0)
     {
-        socket.set_read_timeout(Some(left)).map_err(not_tried)?;
-        match socket.read(&mut buffer).map(|length| buffer.get(..length).unwrap_or_default()) {
+        match socket::read(socket, &mut buffer, left).map(|length| buffer.get(..length).unwrap_or_default()) {
             Ok(answer) if is_answer(answer) => return Ok(Some(answer.to_vec())),
             // "Too big" is how a healthy path tells its MTU.
-            Err(error) if !is_timeout(&error) && error.raw_os_error() != Some(libc::EMSGSIZE) => {
+            Err(error) if !is_timeout(&error) && error.raw_os_error() != Some(os::MESSAGE_TOO_BIG) => {
                 return Err(refused(error));
             }
             _ => {}

@@ -1,15 +1,14 @@
 //! One TCP connection, which also finds out whether full-size packets pass each way.
 
-use std::io::Read;
+use std::io::ErrorKind;
 use std::net::SocketAddr;
-use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use socket2::{Socket, Type};
+use socket2::{Domain, Socket, Type};
 
 use super::milliseconds;
 use super::socket::{self, OrOutcome, is_timeout, not_tried, refused};
+use crate::os::{self, Readiness};
 use podpath_analysis::diagnose::check::{ClientResult, ConnectOutcome};
 
 /// No wire carries a larger segment, so the peer is on this very machine.
@@ -17,7 +16,6 @@ const MAX_SEGMENT: usize = 9200;
 /// A small segment follows the full one, and shows that the path is there when the full one vanishes.
 const TAIL: usize = 64;
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
-const TCP_CLOSE: u8 = 7;
 
 pub struct Stream {
     socket: Socket,
@@ -40,13 +38,14 @@ impl Stream {
         timeout: Duration,
         seen: &mut ClientResult,
     ) -> OrOutcome<Self> {
+        let socket = Socket::new(Domain::for_address(to), Type::STREAM, None).map_err(not_tried)?;
+        // macOS takes no option once the server has reset the connection.
+        socket.set_tcp_nodelay(true).and(socket.set_write_timeout(Some(timeout))).map_err(not_tried)?;
         let began = Instant::now();
-        let socket = socket::open(to, Type::STREAM, None, seen)?;
+        socket::connect(&socket, to, seen)?;
         handshake(&socket, connect_timeout)?;
         seen.steps.connect_ms = Some(milliseconds(began.elapsed()));
-        let segment = socket::tcp_info(&socket)?.tcpi_snd_mss as usize;
-        socket.set_tcp_nodelay(true).and(socket.set_read_timeout(Some(POLL_INTERVAL))).map_err(not_tried)?;
-        socket.set_write_timeout(Some(timeout)).map_err(not_tried)?;
+        let segment = os::tcp_state(&socket).map_err(not_tried)?.segment;
         let (received, closed, full_request, full_reply) = Default::default();
         Ok(Self { socket, segment, timeout, sent_at: began, received, closed, full_request, full_reply })
     }
@@ -69,7 +68,7 @@ impl Stream {
         (self.sent_at, self.received) = (Instant::now(), 0);
         for chunk in request.chunks(self.segment.max(1)) {
             // A server that has closed already is noticed by the read.
-            let _ = self.socket.send_with_flags(chunk, libc::MSG_NOSIGNAL);
+            let _ = self.socket.send(chunk);
         }
     }
 
@@ -114,13 +113,17 @@ impl Stream {
         if self.closed || self.sent_at.elapsed() > self.timeout {
             return Ok(None);
         }
-        let read = (&self.socket).read(chunk);
+        let read = socket::read(&self.socket, chunk, POLL_INTERVAL);
         self.closed = read.as_ref().map_or_else(|error| !is_timeout(error), |&length| length == 0);
-        let info = socket::tcp_info(&self.socket)?;
-        // A reset empties the queue too.
-        self.full_request |= info.tcpi_unacked == 0 && info.tcpi_state != TCP_CLOSE;
-        self.full_reply |=
-            self.segment > MAX_SEGMENT || info.tcpi_rcv_mss >= info.tcpi_snd_mss.min(info.tcpi_advmss);
+        match os::tcp_state(&self.socket) {
+            Ok(state) => {
+                self.full_request |= state.is_acknowledged;
+                self.full_reply |= self.segment > MAX_SEGMENT || state.got_full_segment;
+            }
+            // Only Linux is sure to keep the state of a connection that was reset.
+            Err(_) if self.closed => {}
+            Err(error) => return Err(not_tried(error)),
+        }
         let length = read.unwrap_or(0);
         self.received += length;
         Ok(Some(length))
@@ -128,14 +131,12 @@ impl Stream {
 }
 
 fn handshake(socket: &Socket, timeout: Duration) -> OrOutcome<()> {
-    let mut watched = [PollFd::new(socket.as_fd(), PollFlags::POLLOUT)];
-    let limit = PollTimeout::try_from(timeout).unwrap_or(PollTimeout::MAX);
-    if poll(&mut watched, limit).map_err(|error| not_tried(error.into()))? == 0 {
+    if !os::wait(socket, Readiness::Writable, timeout).map_err(not_tried)? {
         return Err(ConnectOutcome::TimedOut);
     }
     match socket.take_error().map_err(not_tried)? {
         // The handshake was completed, and the server has closed the connection since.
-        Some(error) if matches!(error.raw_os_error(), Some(libc::ECONNRESET | libc::EPIPE)) => Ok(()),
+        Some(error) if matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe) => Ok(()),
         Some(error) => Err(refused(error)),
         None => Ok(()),
     }

@@ -1,26 +1,22 @@
-//! SIGINT, SIGTERM and SIGHUP end the current step, and not the process, which still has to clean up.
+//! Ctrl-C and the like end the current step, and not the process, which still has to clean up.
 
 use anyhow::{Context, Result, bail};
-use tokio::signal::unix::{Signal, SignalKind, signal};
+use futures::stream::{LocalBoxStream, SelectAll, StreamExt, select_all};
 
-pub struct Interrupt([Signal; 3]);
+use crate::os;
+
+pub struct Interrupt(SelectAll<LocalBoxStream<'static, ()>>);
 
 impl Interrupt {
     pub fn listen() -> Result<Self> {
-        let listen = |kind| signal(kind).context("cannot handle signals");
-        Ok(Self([
-            listen(SignalKind::interrupt())?,
-            listen(SignalKind::terminate())?,
-            listen(SignalKind::hangup())?,
-        ]))
+        os::interrupts().map(select_all).map(Self).context("cannot handle signals")
     }
 
     /// The work's result, unless a signal comes first.
     pub async fn unless<T>(&mut self, work: impl Future<Output = T>) -> Result<T> {
-        let signals = futures::future::select_all(self.0.iter_mut().map(|signal| Box::pin(signal.recv())));
         tokio::select! {
             result = work => Ok(result),
-            _ = signals => bail!("interrupted"),
+            _ = self.0.next() => bail!("interrupted"),
         }
     }
 }

@@ -6,7 +6,6 @@ mod interrupt;
 mod setup;
 mod survey;
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
@@ -27,10 +26,7 @@ use podpath_analysis::prose::counted;
 /// Fills `folder`, and returns the log that it put there.
 pub fn check(request: &Request, access: &Access, folder: &Folder) -> Result<Log> {
     request.validate()?;
-    let binaries = Arc::new(AgentBinaries::read(&access.agent_binary)?);
-    if access.image.is_none() {
-        binaries.compress_own();
-    }
+    let binaries = AgentBinaries::find(access)?;
     block_on(async {
         let (mut interrupt, cleanup, progress) =
             (Interrupt::listen()?, Cleanup::default(), Progress::default());

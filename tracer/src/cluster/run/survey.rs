@@ -24,7 +24,7 @@ pub struct Survey {
 }
 
 pub fn survey(access: &Access) -> Result<Survey> {
-    let binaries = AgentBinaries::read(&access.agent_binary)?;
+    let binaries = AgentBinaries::find(access)?;
     block_on(async {
         let (mut interrupt, cleanup, progress) =
             (Interrupt::listen()?, Cleanup::default(), Progress::default());

@@ -13,6 +13,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::Channel;
+use super::binary::AgentBinary;
 use crate::cluster::connect::{self, resolver::Resolution};
 use crate::cluster::protocol::{
     AgentReply, AgentRequest, ConnectRequest, Examined, Hello, IDLE_TIMEOUT, Lookup, MAX_RECORDING, Workloads,
@@ -33,21 +34,22 @@ pub struct AgentClient {
 }
 
 impl AgentClient {
-    /// `digest` is that of the program that was sent, if one was.
+    /// Nothing is `sent` where the pod runs podpath's image.
     pub(super) async fn handshake(
         channel: impl Channel + 'static,
-        digest: Option<&str>,
+        sent: Option<&AgentBinary>,
         limit: Duration,
     ) -> Result<Self> {
         let channel: Shared = Arc::new(Mutex::new(Ok(Box::new(channel))));
         let AgentReply::Hello(hello) = ask(&channel, AgentRequest::Hello, limit).await? else {
             bail!(UNEXPECTED_REPLY)
         };
-        ensure!(digest.is_none_or(|digest| digest == hello.digest), "podpath was corrupted in transfer");
+        ensure!(sent.is_none_or(|it| it.program.digest == hello.digest), "podpath was corrupted in transfer");
         let own = env!("CARGO_PKG_VERSION");
         ensure!(
             hello.version == own,
-            "its podpath is {}, and this one {own}; use one version",
+            "{} is version {}, and this podpath is {own}; take both from one release",
+            sent.map_or("its image's podpath".into(), |sent| sent.path.to_string_lossy()),
             hello.version
         );
         let (mut heartbeat, heartbeat_link) = (JoinSet::new(), channel.clone());

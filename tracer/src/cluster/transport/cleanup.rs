@@ -3,9 +3,9 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
+use std::process;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fs, process};
 
 use futures::future::join_all;
 use futures::{StreamExt, stream};
@@ -15,6 +15,7 @@ use sha2::{Digest, Sha256};
 use tokio::sync::{Mutex, RwLock};
 
 use crate::cluster::api::{Api, ApiError, Resource, text};
+use crate::os;
 use podpath_analysis::Command;
 
 const RUN: &str = "podpath/run";
@@ -54,12 +55,9 @@ impl RunMetadata {
     }
 }
 
-/// Identifies this boot, PID namespace and user: where it is the same, a process id can be looked up.
+/// Where this is the same, a process id can be looked up. Only Linux has one.
 fn machine() -> Option<String> {
-    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-    let processes = fs::read_link("/proc/self/ns/pid").ok()?;
-    let digest = Sha256::digest(format!("{boot}{}{}", processes.display(), nix::unistd::geteuid()));
-    Some(hex::encode(digest.get(..8)?))
+    Some(hex::encode(Sha256::digest(os::process_scope()?).get(..8)?))
 }
 
 /// `now` is by the API server's clock.

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::cleanup::RunMetadata;
 use super::pipe;
-use crate::cluster::agent;
+use crate::cluster::AGENT_COMMAND;
 use crate::cluster::api::Resource;
 
 const FOLDER: &str = "/podpath";
@@ -45,7 +45,7 @@ impl AgentManifest<'_> {
     /// The pod comes last. Its account can read and write its own ConfigMap, and nothing else.
     pub fn with_config_map(&self, api_servers: &[SocketAddr]) -> Vec<(Resource, Value)> {
         let name = &self.name;
-        let mut command = vec!["podpath".to_owned(), agent::COMMAND.to_owned(), format!("--mailbox={name}")];
+        let mut command = vec!["podpath".to_owned(), AGENT_COMMAND.to_owned(), format!("--mailbox={name}")];
         command.extend(api_servers.iter().map(|server| format!("--api-server={server}")));
         let mut pod = self.pod(command.into(), true);
         pod["spec"]["serviceAccountName"] = json!(name);

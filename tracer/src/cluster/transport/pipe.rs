@@ -12,7 +12,7 @@ use tokio::time::timeout;
 
 use super::binary::AgentBinary;
 use super::{AgentClient, Channel};
-use crate::cluster::agent;
+use crate::cluster::AGENT_COMMAND;
 
 const RECEIVE: &str = include_str!("receive.sh");
 const READY: &str = "podpath-ready";
@@ -98,9 +98,9 @@ impl Pipe {
             // `head` may read ahead, so nothing follows until it is done.
             timeout(limit, self.ready()).await.map_err(stalled)??;
         }
-        let run = format!("run {} {}\n", binary.command(), agent::COMMAND);
+        let run = format!("run {} {AGENT_COMMAND}\n", binary.command());
         timeout(limit, self.write(run.as_bytes())).await.map_err(stalled)??;
-        AgentClient::handshake(self, Some(&binary.program.digest), limit).await
+        AgentClient::handshake(self, Some(binary), limit).await
     }
 
     /// A login may print other things first.

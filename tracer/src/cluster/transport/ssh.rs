@@ -8,6 +8,7 @@ use tokio::time::timeout;
 
 use super::pipe::{self, Closed, Pipe};
 use super::{AgentBinaries, AgentClient};
+use crate::os;
 use podpath_analysis::Command;
 
 /// Memory before disk. A hardened host mounts most of these noexec.
@@ -17,31 +18,26 @@ const EXIT_NO_SUDO: i32 = 77;
 
 /// The whole command, for a shell.
 pub fn command_line(host: &str) -> Command {
+    Command::new(["ssh"]).args(arguments(host))
+}
+
+fn arguments(host: &str) -> [String; 8] {
     let script = pipe::script();
     let as_root = format!(
         r#"[ "$(id -u)" = 0 ] && exec "$@"; sudo -n sh -c : < /dev/null || exit {EXIT_NO_SUDO}; exec sudo -n "$@""#
     );
     let remote =
         Command::new(["sh", "-c", &as_root, "sh", "sh", "-c", &script, "sh"].into_iter().chain(FOLDERS));
-    Command::new([
-        "ssh",
-        "-T",
-        "-o",
-        "ConnectTimeout=15",
-        "-o",
-        "RemoteCommand=none",
-        "--",
-        host,
-        &remote.to_string(),
-    ])
+    ["-T", "-o", "ConnectTimeout=15", "-o", "RemoteCommand=none", "--", host, &remote.to_string()]
+        .map(str::to_owned)
 }
 
 pub async fn open(host: &str, binaries: &AgentBinaries, limit: Duration) -> Result<AgentClient> {
-    let mut ssh = tokio::process::Command::new("sh");
     // Ctrl-C is for podpath, which may still need the connection. ssh keeps the terminal, to ask for a passphrase.
-    ssh.arg("-c").arg(format!("trap '' INT; exec {}", command_line(host)));
+    let mut ssh = os::command_that_ignores_ctrl_c("ssh");
+    ssh.args(arguments(host));
     ssh.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
-    let mut ssh = ssh.spawn().context("cannot start ssh")?;
+    let mut ssh = ssh.spawn().context("cannot start ssh; install OpenSSH's client")?;
     let pipes = ssh.stdin.take().zip(ssh.stdout.take()).zip(ssh.stderr.take());
     let ((input, output), errors) = pipes.context("ssh has no pipes")?;
     let connection = async move {

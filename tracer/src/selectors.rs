@@ -1,17 +1,12 @@
-//! The flags that say what to trace, and the filter that they make.
+//! The flags that say what to trace.
 
 use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
 use ipnet::IpNet;
 
-use podpath_analysis::kubernetes::{Objects, Reference, Workload, WorkloadKind};
-use podpath_capture::snapshot::{Container, LocalNode};
+use podpath_analysis::kubernetes::Reference;
 use podpath_recording::{Filter, Proto, Target};
-
-const KUBELET_PORT: u16 = 10250;
-/// IANA's port, which Calico uses, and Linux's default, which flannel does.
-const VXLAN_PORTS: [u16; 2] = [4789, 8472];
 
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "What to trace (default: the pod ranges, and TCP port 10250)")]
@@ -26,7 +21,7 @@ pub struct Selectors {
 
     /// Connections of this pod, which runs on this node or is in --objects
     #[arg(long, value_name = "NS/NAME", value_parser = pod)]
-    pod: Vec<Reference>,
+    pub pod: Vec<Reference>,
 
     /// Connections with this port at either end
     #[arg(long, value_name = "N", value_parser = port)]
@@ -63,68 +58,21 @@ impl Selectors {
         Ok(())
     }
 
-    /// With a warning, if the default filter found no pod range.
-    pub fn filter(&self, node: &LocalNode, objects: &Objects) -> Result<(Filter, Option<&'static str>)> {
+    /// Only the node knows a pod's addresses.
+    pub fn without_pods(&self) -> Filter {
         let proto = |proto: &Protocol| match proto {
             Protocol::Tcp => Proto::TCP,
             Protocol::Udp => Proto::UDP,
             Protocol::Icmp => Proto::ICMP,
         };
-        let mut filter = Filter {
+        Filter {
             to: self.to.clone(),
             from: self.from.clone(),
             ports: self.port.clone(),
             protos: self.proto.iter().map(proto).collect(),
             vxlan_ports: Vec::new(),
-        };
-        for pod in &self.pod {
-            // A filter matches a packet or its reverse, so this also takes the connections to the pod.
-            filter.from.extend(pod_addresses(pod, node, objects)?.into_iter().map(IpNet::from));
         }
-        let mut warning = None;
-        if filter == Filter::default() {
-            let range = |net| Target { net: Some(net), ..Target::default() };
-            filter.to.extend(node.pod_ranges().into_iter().map(range));
-            warning = filter.to.is_empty().then_some(
-                "This node shows no pod range, so only TCP port 10250 is traced. Name a range with --to.",
-            );
-            filter.to.push(Target { net: None, port: Some(KUBELET_PORT), proto: Some(Proto::TCP) });
-        }
-        filter.vxlan_ports.extend(VXLAN_PORTS.into_iter().chain(node.vxlan_ports()));
-        filter.vxlan_ports.sort_unstable();
-        filter.vxlan_ports.dedup();
-        Ok((filter, warning))
     }
-}
-
-/// What runs on this node comes first, because saved objects may be old.
-fn pod_addresses(reference: &Reference, node: &LocalNode, objects: &Objects) -> Result<Vec<IpAddr>> {
-    let local = match reference {
-        Reference::Workload(Workload { kind: WorkloadKind::Pod, name }) => {
-            Container::of_pod(&name.namespace, &name.name)
-        }
-        _ => None,
-    };
-    let (netns, listed) = (local.and_then(|container| container.netns()), reference.pods(objects));
-    ensure!(
-        netns != Some(node.netns()) && !listed.iter().any(|pod| pod.host_network),
-        "{reference} is on the host network, so its packets are the node's; select them with --port"
-    );
-    let here = node.pods().into_iter().find(|pod| Some(pod.netns) == netns);
-    let addresses = match here {
-        Some(pod) => node.pod_addresses(&pod),
-        None => listed.iter().flat_map(|pod| pod.addresses.iter().copied()).collect(),
-    };
-    ensure!(
-        !addresses.is_empty(),
-        match objects.pods().next() {
-            None =>
-                format!("{reference} does not run on this node; to find it elsewhere, add --objects FILE"),
-            Some(_) if listed.is_empty() => reference.not_found(objects),
-            Some(_) => format!("{reference} has no address"),
-        }
-    );
-    Ok(addresses)
 }
 
 /// A workload's name is taken too.
@@ -132,34 +80,6 @@ fn pod(text: &str) -> Result<Reference, String> {
     let reference = if text.matches('/').count() == 1 { format!("pod/{text}").parse() } else { text.parse() };
     let workload = reference.ok().filter(|it| matches!(it, Reference::Workload(_)));
     workload.ok_or_else(|| "give the pod's namespace and name, as in shop/web-1".into())
-}
-
-/// A filter in a few words, for the line that says that a trace is live.
-pub fn describe(filter: &Filter) -> String {
-    const SHOWN: usize = 6;
-    let list = |lead: &str, mut items: Vec<String>| {
-        if items.len() > SHOWN {
-            let more = items.drain(SHOWN - 1..).len();
-            items.push(format!("{more} more"));
-        }
-        (!items.is_empty()).then(|| format!("{lead}{}", items.join(" or ")))
-    };
-    let net = |net: &IpNet| match net.prefix_len() == net.max_prefix_len() {
-        true => net.addr().to_string(),
-        false => net.to_string(),
-    };
-    let target = |to: &Target| {
-        let proto = to.proto.map(|proto| proto.to_string());
-        let parts = [to.net.as_ref().map(net), proto, to.port.map(|port| format!("port {port}"))];
-        parts.into_iter().flatten().collect::<Vec<_>>().join(" ")
-    };
-    let parts = [
-        list("", filter.protos.iter().map(Proto::to_string).collect()).or(Some("traffic".into())),
-        list("from ", filter.from.iter().map(net).collect()),
-        list("to ", filter.to.iter().map(target).collect()),
-        list("with port ", filter.ports.iter().map(u16::to_string).collect()),
-    ];
-    parts.into_iter().flatten().collect::<Vec<_>>().join(" ")
 }
 
 fn net(text: &str) -> Option<IpNet> {
