@@ -25,6 +25,10 @@ pub fn podpath() -> PathBuf {
     path
 }
 
+/// The name under which podpath looks beside itself for this machine's agent.
+pub const AGENT: &str =
+    if cfg!(target_arch = "aarch64") { "podpath-agent-linux-arm64" } else { "podpath-agent-linux-amd64" };
+
 /// Says that the test cannot run for want of `what`; the caller then returns. In CI it fails instead.
 pub fn skip(what: &str) {
     assert!(std::env::var_os("CI").is_none(), "this test needs {what}; `cargo xtask test` installs it");

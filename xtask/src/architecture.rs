@@ -7,6 +7,7 @@ pub enum Architecture {
 }
 
 impl Architecture {
+    pub const ALL: [Self; 2] = [Self::Amd64, Self::Arm64];
     pub const HOST: Self = if cfg!(target_arch = "aarch64") { Self::Arm64 } else { Self::Amd64 };
 
     /// In Debian, Kubernetes and OCI.
@@ -23,6 +24,11 @@ impl Architecture {
             Self::Amd64 => "x86_64",
             Self::Arm64 => "aarch64",
         }
+    }
+
+    /// The file that `podpath check` looks for beside itself.
+    pub fn agent(self) -> String {
+        format!("podpath-agent-linux-{}", self.name())
     }
 
     /// In rustc and cargo.

@@ -1,4 +1,4 @@
-//! Building podpath, and where the checkout and its build folder are.
+//! Building podpath and its agent, and where the checkout and its build folder are.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
@@ -20,6 +20,9 @@ pub struct Args {
     /// The processor to build for
     #[arg(long, value_enum, default_value_t = Architecture::HOST)]
     arch: Architecture,
+    /// Build only the agent that `podpath check` sends to the nodes
+    #[arg(long)]
+    agent: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -28,9 +31,26 @@ pub enum Profile {
     Release,
 }
 
+impl Profile {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Dev => "dev",
+            Self::Release => "release",
+        }
+    }
+
+    fn folder(self) -> &'static str {
+        match self {
+            Self::Dev => "debug",
+            Self::Release => "release",
+        }
+    }
+}
+
 pub fn run(args: Args) -> Result<ExitCode> {
     let profile = if args.release { Profile::Release } else { Profile::Dev };
-    println!("{}", podpath_for(args.arch, profile)?.display());
+    let built = if args.agent { agent(args.arch, profile) } else { podpath_for(args.arch, profile) };
+    println!("{}", built?.display());
     Ok(ExitCode::SUCCESS)
 }
 
@@ -58,22 +78,56 @@ pub fn cargo() -> Command {
     cargo
 }
 
-/// A static podpath, or the one that `PODPATH_BIN` names.
+/// A static podpath with its agent beside it, or the one that `PODPATH_BIN` names.
 pub fn podpath(profile: Profile) -> Result<PathBuf> {
     podpath_for(Architecture::HOST, profile)
 }
 
 pub fn podpath_for(architecture: Architecture, profile: Profile) -> Result<PathBuf> {
-    if let Some(given) = env::var_os("PODPATH_BIN") {
-        return fs::canonicalize(&given).with_context(|| format!("cannot find PODPATH_BIN, {given:?}"));
+    if let Some(given) = given()? {
+        return Ok(given);
     }
-    let (name, folder) = match profile {
-        Profile::Dev => ("dev", "debug"),
-        Profile::Release => ("release", "release"),
-    };
-    let (mut cargo, mut built) = (cargo(), target());
+    let podpath = static_program("podpath", "podpath", architecture, profile)?;
+    // Always both, or `check` would send an agent of older sources.
+    agent(architecture, profile).map(|_| podpath)
+}
+
+/// The podpath that `PODPATH_BIN` names.
+pub fn given() -> Result<Option<PathBuf>> {
+    let find =
+        |given| fs::canonicalize(&given).with_context(|| format!("cannot find PODPATH_BIN, {given:?}"));
+    env::var_os("PODPATH_BIN").map(find).transpose()
+}
+
+pub fn agent_beside(podpath: &Path, architecture: Architecture) -> Option<PathBuf> {
+    Some(podpath.with_file_name(architecture.agent())).filter(|agent| agent.exists())
+}
+
+/// The agent for this machine's processor, which only the podpath of `PODPATH_BIN` can lack.
+pub fn host_agent(podpath: &Path) -> Result<PathBuf> {
+    agent_beside(podpath, Architecture::HOST).with_context(|| {
+        format!(
+            "there is no {} beside {}; `cargo xtask build` makes both",
+            Architecture::HOST.agent(),
+            podpath.display()
+        )
+    })
+}
+
+fn agent(architecture: Architecture, profile: Profile) -> Result<PathBuf> {
+    static_program("podpath-agent", &architecture.agent(), architecture, profile)
+}
+
+/// Builds the package's program, and keeps it as `name`.
+fn static_program(
+    package: &str,
+    name: &str,
+    architecture: Architecture,
+    profile: Profile,
+) -> Result<PathBuf> {
+    let (mut cargo, mut built, folder) = (cargo(), target(), profile.folder());
     // `cargo rustc` requires a package.
-    cargo.args(["rustc", "--locked", "--package", "podpath", "--bin", "podpath", "--profile", name]);
+    cargo.args(["rustc", "--locked", "--package", package, "--bin", package, "--profile", profile.name()]);
     if architecture != Architecture::HOST {
         ensure!(architecture == Architecture::Arm64, "build for amd64 on an amd64 machine");
         cross_compile(&mut cargo)?;
@@ -93,9 +147,10 @@ pub fn podpath_for(architecture: Architecture, profile: Profile) -> Result<PathB
     // The next plain build puts its own binary in this one's place, so keep it elsewhere.
     let kept = built.join("static").join(folder);
     fs::create_dir_all(&kept)?;
-    let kept = kept.join("podpath");
+    let kept = kept.join(name);
     let fresh = kept.with_extension("new");
-    fs::copy(built.join(folder).join("podpath"), &fresh).context("cannot copy the built podpath")?;
+    fs::copy(built.join(folder).join(package), &fresh)
+        .with_context(|| format!("cannot copy the built {package}"))?;
     // Renaming works while the old one runs; writing over it does not.
     fs::rename(fresh, &kept)?;
     Ok(kept)
@@ -131,10 +186,19 @@ fn cross_compile(cargo: &mut Command) -> Result<()> {
         Package::debian(COMPILER, "gcc-aarch64-linux-gnu"),
         Package::debian("/usr/aarch64-linux-gnu/lib/libc.a", "libc6-dev-arm64-cross"),
     ])?;
-    let target = Architecture::Arm64.target();
-    cargo.args(["--target", &target]).env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", COMPILER);
-    let library = Command::new("rustc").args(["--print", "target-libdir", "--target", &target]).read()?;
-    if !Path::new(&library).exists() {
+    cargo.env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", COMPILER);
+    for_targets(cargo, &[&Architecture::Arm64.target()])
+}
+
+/// Has cargo compile for other targets than this machine's.
+pub fn for_targets(cargo: &mut Command, targets: &[&str]) -> Result<()> {
+    let mut lacks_library = false;
+    for target in targets {
+        cargo.args(["--target", target]);
+        let library = Command::new("rustc").args(["--print", "target-libdir", "--target", target]).read()?;
+        lacks_library |= !Path::new(&library).exists();
+    }
+    if lacks_library {
         // Without `rustup target add`, the standard library is built too, as it is for the probes.
         cargo.arg("-Zbuild-std").env("RUSTC_BOOTSTRAP", "1");
         cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", probes::rust_src()?);

@@ -47,7 +47,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     beside(&build::podpath(Profile::Dev)?, &command)
 }
 
-/// Starts a cluster, and runs the command on the network between its nodes, with that podpath in its PATH.
+/// Starts a cluster, and runs the command on the network between its nodes, with that podpath and its agent in its PATH.
 pub fn beside(built: &Path, command: &[OsString]) -> Result<ExitCode> {
     install::system(&[install::LAB, TOOLS].concat())?;
     let kubernetes = install::conda("kubernetes", KUBERNETES)?;
@@ -57,16 +57,18 @@ pub fn beside(built: &Path, command: &[OsString]) -> Result<ExitCode> {
     })?;
     let files = tempfile::tempdir()?;
     let [podpath, image, cluster] = ["podpath", "image.tar", "cluster"].map(|name| files.path().join(name));
-    // Both are sent to every node, and most of an unoptimised program is its symbols.
+    // These are sent to every node, and most of an unoptimised program is its symbols.
     Command::new("strip").arg(built).arg("-o").arg(&podpath).run()?;
     Command::new("strip").arg(static_cluster()?).arg("-o").arg(&cluster).run()?;
+    let agent = files.path().join(Architecture::HOST.agent());
+    Command::new("strip").arg(build::host_agent(built)?).arg("-o").arg(&agent).run()?;
     fs::write(&image, dist::image_of(&podpath)?)?;
 
     let mut up = as_root("env")?;
     let path = search_path().into_iter().chain([install::promtool()?]);
     up.arg(format!("PATH={}", env::join_paths(path)?.display()));
     up.arg(cluster).arg("up").arg("--kubernetes").arg(kubernetes).arg("--root").arg(root);
-    up.arg("--podpath").arg(podpath).arg("--image").arg(image).arg("--");
+    up.arg("--podpath").arg(podpath).arg("--agent").arg(agent).arg("--image").arg(image).arg("--");
     Ok(exit_code(up.args(command).current_dir(build::root()).finish()?))
 }
 

@@ -4,6 +4,7 @@ mod architecture;
 mod bench;
 mod build;
 mod cluster;
+mod cross;
 mod debian;
 mod demo;
 mod deny;
@@ -24,12 +25,16 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "cargo xtask", bin_name = "cargo xtask")]
 #[command(about = "podpath's development tasks. Each installs what it lacks, and says so first.")]
-#[command(after_help = "Set PODPATH_BIN to use that podpath instead of building one.")]
+#[command(
+    after_help = "Set PODPATH_BIN to use that podpath, and the agents beside it, instead of building them."
+)]
 enum Task {
     /// Trace the metrics-server incident on three nodes, apply the fix, and trace again
     Demo,
-    /// Build a static podpath and print its path
+    /// Build a static podpath with its agent beside it, and print its path
     Build(build::Args),
+    /// Type-check podpath for macOS and Windows
+    Cross(cross::Args),
     /// Rebuild the BPF object from tracer-ebpf/ and common/
     Probes(probes::Args),
     /// Run a command on one of Debian's kernels, under emulation
@@ -42,7 +47,7 @@ enum Task {
     Test(test::Args),
     /// Run the benchmark, as root
     Bench(bench::Args),
-    /// Write a release to dist/: the static binary, a tarball, an image, an RPM and a krew manifest
+    /// Write a release to dist/: the static binary, its agent, a tarball, an image, an RPM and a krew manifest
     Dist(dist::Args),
     /// Check the dependencies' licences and sources
     Deny,
@@ -52,6 +57,7 @@ fn run(task: Task) -> Result<ExitCode> {
     match task {
         Task::Demo => demo::run(),
         Task::Build(args) => build::run(args),
+        Task::Cross(args) => cross::run(args),
         Task::Probes(args) => probes::run(args),
         Task::Vm(args) => vm::run(args),
         Task::Cluster(args) => cluster::run(args),

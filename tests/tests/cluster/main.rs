@@ -1,6 +1,7 @@
 //! `podpath check` on a real cluster. `cargo xtask cluster --test` starts one and runs these beside it, one at a
 //! time. Each leaves the cluster as it found it, with the metrics API failing.
 
+mod agent;
 mod by_hand;
 mod certificates;
 mod leftovers;

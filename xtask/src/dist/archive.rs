@@ -1,7 +1,7 @@
 //! A release's files in memory, and archives of them that are the same whoever makes them.
 
 use std::fs;
-use std::io::Write;
+use std::io::{Cursor, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
@@ -9,6 +9,8 @@ use anyhow::{Context, Result};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use sha2::{Digest, Sha256};
+use zip::ZipWriter;
+use zip::write::SimpleFileOptions;
 
 /// Any fixed time will do, except 0, which GNU tar warns about.
 const MODIFIED: u64 = 1_700_000_000;
@@ -34,10 +36,15 @@ impl Entry {
         Self { mode, ..Self::file(format!("{path}/"), []) }
     }
 
+    pub fn is_agent(&self) -> bool {
+        self.path.starts_with("podpath-agent-")
+    }
+
     /// The same file of the tarball, at its place in a system's tree.
     pub fn installed(&self) -> Self {
         let path = match self.path.as_str() {
             "podpath" => "usr/bin/podpath".to_owned(),
+            path if self.is_agent() => format!("usr/lib/podpath/{path}"),
             path if path.starts_with("share/") => format!("usr/{path}"),
             path if path.contains("LICENSE") => format!("usr/share/licenses/podpath/{path}"),
             path => format!("usr/share/doc/packages/podpath/{path}"),
@@ -68,6 +75,19 @@ pub fn tar(folder: &str, entries: &[Entry]) -> Result<Vec<u8>> {
         tar.append_data(&mut header, Path::new(folder).join(&entry.path), entry.bytes.as_slice())?;
     }
     Ok(tar.into_inner()?)
+}
+
+/// The same as a zip file, which Windows opens by itself.
+pub fn zip(folder: &str, entries: &[Entry]) -> Result<Vec<u8>> {
+    let mut zip = ZipWriter::new(Cursor::new(Vec::new()));
+    for entry in entries {
+        zip.start_file(
+            format!("{folder}/{}", entry.path),
+            SimpleFileOptions::default().unix_permissions(entry.mode),
+        )?;
+        zip.write_all(&entry.bytes)?;
+    }
+    Ok(zip.finish()?.into_inner())
 }
 
 pub fn gzip(bytes: &[u8]) -> Result<Vec<u8>> {

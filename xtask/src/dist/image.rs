@@ -8,9 +8,11 @@ use super::archive::{self, Entry, sha256};
 use super::{LICENSE, SUMMARY, VERSION};
 use crate::architecture::Architecture;
 
-/// `files` are the tarball's; the image takes the binary and the licences.
+/// `files` are the tarball's; the image takes the binary, the agents and the licences.
 pub fn build(files: &[Entry], name: &str, architecture: Architecture) -> Result<Vec<u8>> {
-    let wanted = files.iter().filter(|file| file.path == "podpath" || file.path.contains("LICENSE"));
+    let wanted = files
+        .iter()
+        .filter(|file| file.path == "podpath" || file.is_agent() || file.path.contains("LICENSE"));
     let mut tree = vec![Entry::folder("tmp", 0o1777)];
     tree.extend(wanted.map(Entry::installed));
     let layer = archive::tar("", &tree)?;

@@ -1,6 +1,6 @@
 //! Tests a release as its users get it: from the tarball, the RPM and `cargo install`, each in a folder
 //! outside the checkout, podpath has to pass the metrics-server scenario. Another processor's podpath
-//! runs it in a guest.
+//! runs it in a guest. The tarball's and the RPM's podpath must also find an agent that runs.
 
 use std::path::Path;
 use std::process::Command;
@@ -8,6 +8,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use tempfile::TempDir;
 
+use super::platform::Platform;
 use super::{Packages, sbom};
 use crate::architecture::Architecture;
 use crate::build;
@@ -36,7 +37,9 @@ fn from_tarball(tarball: &Path, architecture: Architecture) -> Result<()> {
             .run()?;
         // A root with no C library in it shows that the binary is static.
         if architecture == Architecture::HOST {
-            as_root("chroot")?.arg(root).args(["/podpath", "--version"]).run()
+            as_root("chroot")?.arg(root).args(["/podpath", "--version"]).run()?;
+            as_root("chroot")?.arg(root).arg(format!("/{}", architecture.agent())).arg("--version").run()?;
+            finds_its_agent(&root.join("podpath"), &root.join(architecture.agent()))
         } else {
             in_guest(architecture, &root.join("podpath"), &["chroot", vm::PROGRAMS, "/podpath", "--version"])
         }
@@ -50,8 +53,23 @@ fn from_rpm(rpm: &Path, architecture: Architecture) -> Result<()> {
         install.arg("--root").arg(root).args(["--install", "--dbpath=/database"]);
         install.args((architecture != Architecture::HOST).then_some("--ignorearch")).arg(rpm).run()?;
         ensure!(root.join("usr/share/man/man1/podpath.1.gz").exists(), "the RPM has no man page");
+        let agent = root.join("usr/lib/podpath").join(architecture.agent());
+        ensure!(agent.exists(), "the RPM has no agent");
+        if architecture == Architecture::HOST {
+            finds_its_agent(&root.join("usr/bin/kubectl-podpath"), &agent)?;
+        }
         Ok(())
     })
+}
+
+/// Empties the agent. `check` then refuses that file by its name, before it reads a kubeconfig.
+fn finds_its_agent(podpath: &Path, agent: &Path) -> Result<()> {
+    as_root("truncate")?.arg("--size=0").arg(agent).run()?;
+    let output = Command::new(podpath).args(["check", "dns", "--kubeconfig=/dev/null"]).output()?;
+    let message = String::from_utf8_lossy(&output.stderr);
+    let expected = format!("{} is not a Linux program", agent.canonicalize()?.display());
+    ensure!(message.contains(&expected), "{} does not use {}: {message}", podpath.display(), agent.display());
+    Ok(())
 }
 
 fn from_git() -> Result<()> {
@@ -59,7 +77,7 @@ fn from_git() -> Result<()> {
         let repository = root.join("podpath.git");
         commit_checkout(&repository)?;
         // The build folder is shared, to reuse the dependencies. Cargo would reuse our own crates from it too.
-        let own = sbom::Crates::of_podpath(Architecture::HOST)?;
+        let own = sbom::Crates::of_podpath(Platform::Linux(Architecture::HOST))?;
         let own = own.workspace_members().map(|name| format!("--package={name}"));
         build::cargo().args(["clean", "--quiet", "--profile=dev"]).args(own).run()?;
         build::cargo()

@@ -1,17 +1,13 @@
 //! The manifest for krew, kubectl's plugin manager.
 
 use super::archive::{Entry, sha256};
-use super::{DESCRIPTION, SUMMARY, VERSION, stem};
-use crate::architecture::Architecture;
+use super::platform::Platform;
+use super::{DESCRIPTION, SUMMARY, VERSION};
 
 /// Without a base URL, the manifest serves `kubectl krew install --manifest … --archive …`.
-pub fn manifest<'a>(
-    tarballs: impl Iterator<Item = (Architecture, &'a Entry)>,
-    base_url: Option<&str>,
-) -> String {
+pub fn manifest<'a>(archives: impl Iterator<Item = (Platform, &'a Entry)>, base_url: Option<&str>) -> String {
     let base = base_url.map(|url| format!("{}/", url.trim_end_matches('/'))).unwrap_or_default();
-    let platforms: String =
-        tarballs.map(|(architecture, tarball)| platform(architecture, tarball, &base)).collect();
+    let platforms: String = archives.map(|(platform, archive)| entry(platform, archive, &base)).collect();
     format!(
         "\
 apiVersion: krew.googlecontainertools.github.com/v1alpha2
@@ -29,47 +25,62 @@ spec:
     )
 }
 
-fn platform(architecture: Architecture, tarball: &Entry, base: &str) -> String {
+fn entry(platform: Platform, archive: &Entry, base: &str) -> String {
     format!(
         "  - selector:
       matchLabels:
-        os: linux
+        os: {os}
         arch: {name}
     uri: {uri}
     sha256: \"{sha256}\"
     files:
-    - from: {folder}/podpath
+    - from: {folder}/{program}
+      to: .
+    - from: {folder}/podpath-agent-*
       to: .
     - from: {folder}/*LICENSE*
       to: .
-    bin: podpath
+    bin: {program}
 ",
-        name = architecture.name(),
-        uri = serde_json::json!(format!("{base}{}", tarball.path)),
-        sha256 = sha256(&tarball.bytes),
-        folder = stem(architecture),
+        os = platform.os(),
+        name = platform.architecture().name(),
+        program = platform.program(),
+        uri = serde_json::json!(format!("{base}{}", archive.path)),
+        sha256 = sha256(&archive.bytes),
+        folder = platform.stem(),
     )
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::architecture::Architecture::{Amd64, Arm64};
 
     #[test]
-    fn each_processor_gets_its_own_tarball() {
-        let (amd64, arm64) = (Entry::file("a.tar.gz", "one"), Entry::file("b.tar.gz", "another"));
-        let tarballs = [(Architecture::Amd64, &amd64), (Architecture::Arm64, &arm64)];
-        let manifest = manifest(tarballs.into_iter(), Some("https://example.org/v1/"));
-        let platforms: Vec<_> = manifest.split("\n  - selector:").skip(1).collect();
-        assert_eq!(platforms.len(), 2, "{manifest}");
-        for (platform, (name, tarball)) in platforms.into_iter().zip([("amd64", amd64), ("arm64", arm64)]) {
+    fn each_platform_gets_its_own_archive_with_the_agents() {
+        let expected = [
+            (Platform::Linux(Amd64), "linux", "amd64", "podpath"),
+            (Platform::Linux(Arm64), "linux", "arm64", "podpath"),
+            (Platform::Macos(Arm64), "darwin", "arm64", "podpath"),
+            (Platform::Windows, "windows", "amd64", "podpath.exe"),
+        ];
+        let archives =
+            expected.map(|(_, os, name, _)| Entry::file(format!("{os}.{name}"), [os, name].concat()));
+        let platforms = expected.iter().map(|it| it.0).zip(&archives);
+        let manifest = manifest(platforms, Some("https://example.org/v1/"));
+        let entries: Vec<_> = manifest.split("\n  - selector:").skip(1).collect();
+        assert_eq!(entries.len(), expected.len(), "{manifest}");
+        for ((entry, archive), (_, os, name, program)) in entries.into_iter().zip(archives).zip(expected) {
             for line in [
+                format!("os: {os}\n"),
                 format!("arch: {name}\n"),
-                format!("uri: \"https://example.org/v1/{}\"\n", tarball.path),
-                format!("sha256: \"{}\"\n", sha256(&tarball.bytes)),
-                format!("from: podpath-{VERSION}-linux-{name}/podpath\n"),
+                format!("uri: \"https://example.org/v1/{}\"\n", archive.path),
+                format!("sha256: \"{}\"\n", sha256(&archive.bytes)),
+                format!("from: podpath-{VERSION}-{os}-{name}/{program}\n"),
+                format!("from: podpath-{VERSION}-{os}-{name}/podpath-agent-*\n"),
+                format!("bin: {program}"),
             ] {
-                assert!(platform.contains(&line), "no {line:?} in {platform}");
+                assert!(entry.contains(&line), "no {line:?} in {entry}");
             }
         }
     }

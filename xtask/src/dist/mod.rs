@@ -1,21 +1,24 @@
-//! Writes a release to dist/: each processor's static binary, and each package that carries it.
+//! Writes a release to dist/: each processor's static binary and agent, and each package that carries them.
 
 mod archive;
 mod image;
 mod install_test;
 mod krew;
+mod platform;
 mod rpm;
 mod sbom;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::{env, fs};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use self::archive::{Entry, sha256};
+use self::platform::Platform;
 use crate::architecture::Architecture;
 use crate::build::{self, Profile};
+use crate::cross;
 use crate::process::{Run, which};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -38,12 +41,18 @@ pub struct Args {
     /// Build only for this machine's processor. Otherwise an amd64 machine with Debian also builds for arm64
     #[arg(long)]
     native: bool,
+    /// Also cross-compile for Windows, and write its zip file
+    #[arg(long, conflicts_with = "native")]
+    windows: bool,
+    /// Also write a tarball for this podpath, which was built on a Mac from the same sources
+    #[arg(long, value_name = "FILE", conflicts_with = "native")]
+    macos: Vec<PathBuf>,
     /// Then install podpath in each way, outside the checkout, and run the metrics-server scenario with each
     #[arg(long)]
     test: bool,
 }
 
-/// The files of a release that are for one processor.
+/// The files of a release that are for Linux on one processor.
 struct Packages {
     architecture: Architecture,
     binary: Entry,
@@ -53,17 +62,39 @@ struct Packages {
     sbom: Entry,
 }
 
+/// What each archive has besides podpath. Every agent is in all, because a cluster's nodes may be of any processor.
+struct Shared {
+    agents: Vec<Entry>,
+    documents: Vec<Entry>,
+}
+
 pub fn run(args: Args) -> Result<ExitCode> {
+    let mut others = args.macos.iter().map(|path| macos_program(path)).collect::<Result<Vec<_>>>()?;
     let podpath = build::podpath(Profile::Release)?;
-    let documents = documents(&podpath)?;
-    let mut packages = vec![Packages::build(Architecture::HOST, &podpath, &documents, &args.image)?];
+    let mut linux = vec![(Architecture::HOST, podpath.clone())];
     if !args.native && can_add_arm64() {
-        let podpath = build::podpath_for(Architecture::Arm64, Profile::Release)?;
-        packages.push(Packages::build(Architecture::Arm64, &podpath, &documents, &args.image)?);
+        linux.push((Architecture::Arm64, build::podpath_for(Architecture::Arm64, Profile::Release)?));
     }
-    let tarballs = packages.iter().map(|it| (it.architecture, &it.tarball));
-    let krew = Entry::file("podpath.krew.yaml", krew::manifest(tarballs, args.base_url.as_deref()));
-    let release: Vec<_> = packages.iter().flat_map(Packages::files).chain([&krew]).collect();
+    let shared = Shared { agents: agents(&linux)?, documents: documents(&podpath)? };
+    ensure!(
+        others.is_empty() && !args.windows || shared.agents.len() == Architecture::ALL.len(),
+        "the archives for macOS and Windows need both agents; build them on Debian, amd64"
+    );
+    if args.windows {
+        others.push((Platform::Windows, fs::read(cross::windows(Profile::Release)?)?));
+    }
+    let build = |(architecture, podpath): &(_, PathBuf)| {
+        Packages::build(*architecture, podpath, &shared, &args.image)
+    };
+    let packages = linux.iter().map(build).collect::<Result<Vec<_>>>()?;
+    let pack = |(platform, program)| Ok((platform, pack(platform, &contents(platform, program, &shared)?)?));
+    let others = others.into_iter().map(pack).collect::<Result<Vec<_>>>()?;
+
+    let archives = packages.iter().map(|it| (Platform::Linux(it.architecture), &it.tarball));
+    let archives = archives.chain(others.iter().map(|(platform, archive)| (*platform, archive)));
+    let krew = Entry::file("podpath.krew.yaml", krew::manifest(archives, args.base_url.as_deref()));
+    let mut release: Vec<_> = packages.iter().flat_map(Packages::files).chain(&shared.agents).collect();
+    release.extend(others.iter().map(|(_, archive)| archive).chain([&krew]));
     let sums: String =
         release.iter().map(|file| format!("{}  {}\n", sha256(&file.bytes), file.path)).collect();
 
@@ -82,14 +113,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
 }
 
 impl Packages {
-    fn build(architecture: Architecture, podpath: &Path, documents: &[Entry], image: &str) -> Result<Self> {
-        let binary = Entry::program("podpath", fs::read(podpath)?);
-        let crates = sbom::Crates::read(architecture)?;
-        let sbom = Entry::file("sbom.cdx.json", crates.cyclonedx(&binary)?);
-        let licences = Entry::file("THIRD-PARTY-LICENSES", crates.licences()?);
-        let files = [&[binary.clone(), sbom.clone(), licences], documents].concat();
-
-        let stem = stem(architecture);
+    fn build(architecture: Architecture, podpath: &Path, shared: &Shared, image: &str) -> Result<Self> {
+        let platform = Platform::Linux(architecture);
+        let files = contents(platform, fs::read(podpath)?, shared)?;
+        let [binary, sbom] = [files[0].clone(), files[1].clone()];
         // The plain names in dist/ are for the binary that runs on this machine.
         let suffix = if architecture == Architecture::HOST {
             String::new()
@@ -99,8 +126,11 @@ impl Packages {
         Ok(Self {
             architecture,
             binary: Entry { path: format!("podpath{suffix}"), ..binary },
-            tarball: Entry::file(format!("{stem}.tar.gz"), archive::gzip(&archive::tar(&stem, &files)?)?),
-            image: Entry::file(format!("{stem}.oci.tar"), image::build(&files, image, architecture)?),
+            tarball: pack(platform, &files)?,
+            image: Entry::file(
+                format!("{}.oci.tar", platform.stem()),
+                image::build(&files, image, architecture)?,
+            ),
             rpm: rpm::build(&files, architecture)?,
             sbom: Entry { path: format!("sbom{suffix}.cdx.json"), ..sbom },
         })
@@ -111,9 +141,39 @@ impl Packages {
     }
 }
 
-/// The name of the tarball, of the folder in it, and of the image's file.
-fn stem(architecture: Architecture) -> String {
-    format!("podpath-{VERSION}-linux-{}", architecture.name())
+/// An archive's files. The program and its SBOM come first.
+fn contents(platform: Platform, program: Vec<u8>, shared: &Shared) -> Result<Vec<Entry>> {
+    let binary = Entry::program(platform.program(), program);
+    let crates = sbom::Crates::read(platform)?;
+    let sbom = Entry::file("sbom.cdx.json", crates.cyclonedx(&binary, &shared.agents)?);
+    let licences = Entry::file("THIRD-PARTY-LICENSES", crates.licences()?);
+    Ok([&[binary, sbom, licences][..], &shared.agents, &shared.documents].concat())
+}
+
+fn pack(platform: Platform, files: &[Entry]) -> Result<Entry> {
+    let stem = platform.stem();
+    Ok(match platform {
+        Platform::Windows => Entry::file(format!("{stem}.zip"), archive::zip(&stem, files)?),
+        _ => Entry::file(format!("{stem}.tar.gz"), archive::gzip(&archive::tar(&stem, files)?)?),
+    })
+}
+
+/// Those that lie beside the podpaths, of which the first is this machine's.
+fn agents(podpaths: &[(Architecture, PathBuf)]) -> Result<Vec<Entry>> {
+    build::host_agent(&podpaths[0].1)?;
+    let agent = |architecture: Architecture| {
+        let path = podpaths.iter().find_map(|(_, podpath)| build::agent_beside(podpath, architecture))?;
+        Some(fs::read(path).map(|bytes| Entry::program(&architecture.agent(), bytes)))
+    };
+    Ok(Architecture::ALL.into_iter().filter_map(agent).collect::<Result<_, _>>()?)
+}
+
+fn macos_program(path: &Path) -> Result<(Platform, Vec<u8>)> {
+    let read = || {
+        let program = fs::read(path)?;
+        anyhow::Ok((Platform::of_macos_program(&program)?, program))
+    };
+    read().with_context(|| format!("cannot pack {}", path.display()))
 }
 
 /// Whether a release from this machine can hold a cross-compiled arm64 binary. If amd64 cannot add it, this says why.
@@ -124,7 +184,7 @@ fn can_add_arm64() -> bool {
         Architecture::Amd64 if which("apt-get").is_none() => "its cross-compiler comes from Debian",
         Architecture::Amd64 => return true,
     };
-    eprintln!("xtask: this release has no arm64 files, because {reason}");
+    eprintln!("xtask: this release has no arm64 podpath, because {reason}");
     false
 }
 

@@ -63,6 +63,7 @@ gzip -n %{{buildroot}}/usr/share/man/man1/*
 %files
 %defattr(-,root,root,0755)
 /usr/bin/*
+/usr/lib/podpath
 /usr/share/bash-completion/completions/*
 /usr/share/fish/vendor_completions.d/*
 /usr/share/zsh/site-functions/*

@@ -43,6 +43,9 @@ pub struct Args {
     /// A static podpath
     #[arg(long)]
     podpath: PathBuf,
+    /// Its agent, under the name that podpath looks for
+    #[arg(long)]
+    agent: PathBuf,
     /// Its image, as a release has it
     #[arg(long)]
     image: PathBuf,
@@ -94,6 +97,8 @@ fn make_state(args: &Args) -> Result<()> {
     let bin = Path::new(STATE).join("bin");
     fs::copy("/proc/self/exe", format!("{STATE}/cni"))?;
     fs::copy(&args.podpath, bin.join("podpath")).context("cannot copy podpath")?;
+    let agent = bin.join(args.agent.file_name().context("--agent names no file")?);
+    fs::copy(&args.agent, agent).context("cannot copy podpath's agent")?;
     fs::copy(&args.image, format!("{STATE}/podpath.oci.tar")).context("cannot copy podpath's image")?;
     symlink("podpath", bin.join("kubectl-podpath"))?;
     symlink(args.kubernetes.join("bin/kubectl"), bin.join("kubectl"))?;
