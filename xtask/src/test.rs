@@ -18,6 +18,9 @@ use crate::process::{Run, as_root, search_path, which};
 const TOOLS: &[Package] = &[
     Package::named("bpftool"),
     Package::named("zstd"),
+    Package::named("bzip2"),
+    Package::new("xz", "xz-utils", "xz"),
+    Package::new("sysctl", "procps", "procps"),
     Package::named("openssl"),
     Package::named("chromium"),
     Package::named("tcpdump"),
