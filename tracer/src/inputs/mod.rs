@@ -11,7 +11,7 @@ use podpath_analysis::doctor::Facts;
 use podpath_analysis::kubernetes::{Change, Objects};
 use podpath_netfilter::read_saved;
 
-pub use recordings::{is_recording, read_recordings};
+pub use recordings::{Records, Source, is_recording, read_recordings};
 
 /// The files that a report is made from.
 pub struct Inputs {
