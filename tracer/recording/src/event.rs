@@ -32,3 +32,14 @@ pub struct Event {
     /// an ICMP error through the quoted IP header and 8 bytes more. Never payload.
     pub headers: Bytes,
 }
+
+impl Event {
+    /// A capture knows no namespaces, and no real one has this number.
+    pub const CAPTURE_NETNS: NetnsId = NetnsId(0);
+
+    /// Whether it is from a capture that does not say if the packet came in or went out. Such an event is a receive
+    /// without an input device.
+    pub fn lacks_direction(&self) -> bool {
+        self.netns == Self::CAPTURE_NETNS && self.kind == EventKind::Receive && self.input_device.is_none()
+    }
+}

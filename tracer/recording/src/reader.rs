@@ -21,7 +21,9 @@ const GROWTH_STEP: u64 = 4 << 20;
 pub enum ReadError {
     #[error("{0}")]
     Io(io::Error),
-    #[error("this is not a podpath recording; `podpath trace -w FILE` writes one")]
+    #[error(
+        "this is not a podpath recording; `podpath trace -w FILE` writes one, and `report` also takes pcap and pcapng files"
+    )]
     NotARecording,
     #[error("the recording ends before its header does, so it holds nothing; trace again")]
     Empty,

@@ -42,3 +42,32 @@ pub struct Header {
     /// What this trace could not see, each as a sentence for the user.
     pub limits: Vec<String>,
 }
+
+impl Header {
+    /// A capture has every packet that its filter let in.
+    const NO_BUDGET: Budget = Budget { burst: u32::MAX, refill_ms: 0 };
+
+    /// For a pcap or pcapng file. Its times count from the Unix epoch, and its filter is not known.
+    pub fn of_capture(node: &str, first_packet: Time) -> Self {
+        Self {
+            id: format!("capture of {node} from {first_packet}"),
+            podpath: env!("CARGO_PKG_VERSION").to_owned(),
+            node: node.to_owned(),
+            kernel: "unknown".to_owned(),
+            started: Timestamp::UNIX_EPOCH,
+            ready: first_packet,
+            filter: Filter::default(),
+            budget: Self::NO_BUDGET,
+            features: Features::default(),
+            failures_only: false,
+            limits: vec![
+                "A capture holds only packets: it has no drops, rules, routes or settings to check."
+                    .to_owned(),
+            ],
+        }
+    }
+
+    pub fn is_capture(&self) -> bool {
+        self.budget == Self::NO_BUDGET && self.features == Features::default()
+    }
+}

@@ -6,19 +6,20 @@ use std::path::PathBuf;
 use anyhow::Context;
 
 use super::Exit;
+use crate::inputs::Source;
 use crate::render::{self, records};
-use podpath_recording::{Reader, Record};
+use podpath_recording::Record;
 
 /// Print all that a recording holds, as JSON lines
 #[derive(clap::Args)]
 pub struct Args {
-    /// A recording that `podpath trace -w` wrote
+    /// A recording that `podpath trace -w` wrote, or a pcap or pcapng file
     #[arg(value_name = "FILE")]
     file: PathBuf,
 }
 
 pub fn run(args: Args) -> anyhow::Result<Exit> {
-    match print(&args) {
+    match Source::among(&[args.file]).iter().try_for_each(print) {
         // The reader has seen enough, as `head` does.
         Err(error)
             if error
@@ -29,10 +30,10 @@ pub fn run(args: Args) -> anyhow::Result<Exit> {
     Ok(Exit::NoFault)
 }
 
-fn print(args: &Args) -> anyhow::Result<()> {
-    let cannot_read = || format!("cannot read {}", args.file.display());
+fn print(source: &Source) -> anyhow::Result<()> {
+    let cannot_read = || format!("cannot read {}", source.path().display());
     let cannot_write = "cannot write to standard output";
-    let mut reader = Reader::open(&args.file).with_context(cannot_read)?;
+    let mut reader = source.open().with_context(cannot_read)?;
     let mut out = io::BufWriter::new(io::stdout().lock());
     records::header(reader.header(), &mut out).context(cannot_write)?;
     let mut has_end = false;
@@ -42,13 +43,11 @@ fn print(args: &Args) -> anyhow::Result<()> {
         records::record(record, &mut out).context(cannot_write)?;
     }
     out.flush().context(cannot_write)?;
-    if let Some(skipped) = reader.skipped() {
-        render::warn(format_args!("{} {skipped}", args.file.display()));
-    }
+    reader.warning(source.path()).iter().for_each(render::warn);
     if !has_end {
         render::warn(format_args!(
             "{} was cut short, for example by a kill or a full disk; these are its complete records",
-            args.file.display()
+            source.path().display()
         ));
     }
     Ok(())

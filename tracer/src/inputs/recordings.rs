@@ -1,27 +1,33 @@
-//! Reads recordings.
+//! Reads recordings and captures, each by its content.
 
 use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
 use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
 use std::thread;
 
 use anyhow::Context;
 use podpath_analysis::path::Recorded;
-use podpath_recording::{ReadError, Reader};
+use podpath_pcap::{Capture, has_capture_name, starts_like_capture};
+use podpath_recording::{Header, ReadError, Reader, Record};
 
 const READER_THREADS: usize = 4;
+/// Lifts the bound on the memory that a recording may take for its size.
+const UNBOUNDED: &str = "PODPATH_UNBOUNDED";
 
-/// Whether a file of this name, in a folder, is read as a recording.
+/// Whether a file of this name, in a folder, is read as a recording or a capture.
 pub fn is_recording(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| extension == "podpath")
+    path.extension().is_some_and(|extension| extension == "podpath") || has_capture_name(path)
 }
 
-/// Reads the files in parallel, and returns them in order.
+/// Reads the files in parallel, each with a warning if something in it was skipped. Recordings come first, and in
+/// order. The files of a rotated capture give one result.
 pub fn read_recordings(paths: &[PathBuf]) -> anyhow::Result<Vec<(Recorded, Option<String>)>> {
+    let sources = Source::among(paths);
     let read =
-        |path: &PathBuf| read_recording(path).with_context(|| format!("cannot read {}", path.display()));
+        |source: &Source| source.read().with_context(|| format!("cannot read {}", source.path().display()));
     thread::scope(|scope| {
-        let batches = paths.chunks(paths.len().div_ceil(READER_THREADS).max(1));
+        let batches = sources.chunks(sources.len().div_ceil(READER_THREADS).max(1));
         let readers: Vec<_> =
             batches.map(|batch| scope.spawn(move || batch.iter().map(read).collect::<Vec<_>>())).collect();
         readers
@@ -31,14 +37,94 @@ pub fn read_recordings(paths: &[PathBuf]) -> anyhow::Result<Vec<(Recorded, Optio
     })
 }
 
-/// Lifts the bound on the memory that a recording may take for its size.
-const UNBOUNDED: &str = "PODPATH_UNBOUNDED";
+/// Where one node's records come from.
+pub enum Source {
+    /// A recording, or a pipe, whose content is not known before it is read.
+    File(PathBuf),
+    Capture(Capture),
+}
 
-/// With a warning if records were skipped.
-fn read_recording(path: &Path) -> Result<(Recorded, Option<String>), ReadError> {
-    let file = File::open(path).map_err(ReadError::Io)?;
-    let mut reader =
-        if std::env::var_os(UNBOUNDED).is_some() { Reader::new(file) } else { Reader::bounded(file) }?;
-    let recorded = Recorded::from_records(path.display().to_string(), reader.header().clone(), &mut reader)?;
-    Ok((recorded, reader.skipped().map(|skipped| format!("{} {skipped}", path.display()))))
+impl Source {
+    pub fn among(paths: &[PathBuf]) -> Vec<Self> {
+        let (captures, others): (Vec<_>, Vec<_>) =
+            paths.iter().cloned().partition(|path| is_capture_file(path));
+        let captures = Capture::among(&captures).into_iter().map(Self::Capture);
+        others.into_iter().map(Self::File).chain(captures).collect()
+    }
+
+    pub fn path(&self) -> &Path {
+        match self {
+            Self::File(path) => path,
+            Self::Capture(capture) => &capture.path,
+        }
+    }
+
+    /// For a caller that does not keep the records.
+    pub fn open(&self) -> anyhow::Result<Records> {
+        self.open_with(Reader::new)
+    }
+
+    fn open_with(&self, read_recording: OpenRecording) -> anyhow::Result<Records> {
+        let mut file = BufReader::new(File::open(self.path())?);
+        let capture = match self {
+            Self::Capture(capture) => capture,
+            Self::File(path) if starts_like_capture(file.fill_buf()?) => &Capture::of_file(path),
+            Self::File(_) => return Ok(Records::Recording(Box::new(read_recording(file)?))),
+        };
+        Ok(Records::Capture(Box::new(podpath_pcap::Reader::new(capture, file)?)))
+    }
+
+    fn read(&self) -> anyhow::Result<(Recorded, Option<String>)> {
+        let is_unbounded = std::env::var_os(UNBOUNDED).is_some();
+        let mut records = self.open_with(if is_unbounded { Reader::new } else { Reader::bounded })?;
+        let label = self.path().display().to_string();
+        let recorded = Recorded::from_records(label, records.header().clone(), &mut records)?;
+        Ok((recorded, records.warning(self.path())))
+    }
+}
+
+type OpenRecording = fn(BufReader<File>) -> Result<Reader<BufReader<File>>, ReadError>;
+
+/// A file too short to tell is taken for what its name says.
+fn is_capture_file(path: &Path) -> bool {
+    let mut start = [0; 4];
+    path.is_file()
+        && match File::open(path).and_then(|mut file| file.read_exact(&mut start)) {
+            Ok(()) => starts_like_capture(&start),
+            Err(_) => has_capture_name(path),
+        }
+}
+
+pub enum Records {
+    Recording(Box<Reader<BufReader<File>>>),
+    Capture(Box<podpath_pcap::Reader>),
+}
+
+impl Records {
+    pub fn header(&self) -> &Header {
+        match self {
+            Self::Recording(reader) => reader.header(),
+            Self::Capture(reader) => reader.header(),
+        }
+    }
+
+    /// What was skipped, if anything. Ask after the last record.
+    pub fn warning(&self, path: &Path) -> Option<String> {
+        let clauses = match self {
+            Self::Recording(reader) => reader.skipped().iter().map(ToString::to_string).collect(),
+            Self::Capture(reader) => reader.warnings(),
+        };
+        (!clauses.is_empty()).then(|| format!("{} {}", path.display(), clauses.join(". It also ")))
+    }
+}
+
+impl Iterator for Records {
+    type Item = anyhow::Result<Record>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        Some(match self {
+            Self::Recording(reader) => reader.next()?.map_err(Into::into),
+            Self::Capture(reader) => reader.next()?.map_err(Into::into),
+        })
+    }
 }

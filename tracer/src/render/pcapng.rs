@@ -2,7 +2,6 @@
 //! its hop and its flow's verdict.
 
 use std::collections::hash_map::Entry;
-use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -22,10 +21,11 @@ use pcap_file::pcapng::blocks::section_header::{SectionHeaderBlock, SectionHeade
 use pnet::ethernet::EtherTypes;
 
 use super::{clean, phrases};
+use crate::inputs::{self, Records};
 use podpath_analysis::diagnose::FlowReport;
 use podpath_analysis::path::{DropClass, Packet, RecordedNode};
 use podpath_analysis::prose::counted;
-use podpath_recording::{Event, EventKind, HookVerdict, Reader, Record, Tuple};
+use podpath_recording::{Event, EventKind, HookVerdict, Record, Tuple};
 
 /// An option holds 64 KiB, and a character up to four bytes.
 const MAX_TEXT_LENGTH: usize = 4096;
@@ -66,18 +66,18 @@ impl Verdicts {
 struct Source<'a> {
     path: &'a Path,
     node: RecordedNode,
-    records: Reader<File>,
+    records: Records,
     next: Option<Event>,
 }
 
 impl<'a> Source<'a> {
-    fn open(path: &'a Path) -> anyhow::Result<Self> {
-        let names = Reader::open(path)?;
+    fn open(input: &'a inputs::Source) -> anyhow::Result<Self> {
+        let names = input.open()?;
         let mut node = RecordedNode::new(names.header().clone());
         for record in names {
             node.push(&record?);
         }
-        Ok(Self { path, node, records: Reader::open(path)?, next: None })
+        Ok(Self { path: input.path(), node, records: input.open()?, next: None })
     }
 
     /// Reads on, and returns the event that was next.
@@ -100,9 +100,10 @@ fn unreadable(path: &Path) -> String {
 }
 
 pub fn write(verdicts: &Verdicts, recordings: &[PathBuf], out: impl Write) -> anyhow::Result<()> {
+    let inputs = inputs::Source::among(recordings);
     let mut sources: Vec<Source<'_>> = Vec::new();
-    for path in recordings {
-        let mut source = Source::open(path).with_context(|| unreadable(path))?;
+    for input in &inputs {
+        let mut source = Source::open(input).with_context(|| unreadable(input.path()))?;
         if sources.iter().all(|known| known.node.header.id != source.node.header.id) {
             source.advance()?;
             sources.push(source);
@@ -135,6 +136,7 @@ pub fn write(verdicts: &Verdicts, recordings: &[PathBuf], out: impl Write) -> an
         let link_header = link_header(&event);
         let length = event.length.max(u32::try_from(event.headers.len())?);
         let direction = match event.kind {
+            _ if event.lacks_direction() => None,
             EventKind::Receive => Some(EnhancedPacketOption::Flags(1)),
             EventKind::Transmit => Some(EnhancedPacketOption::Flags(2)),
             _ => None,
@@ -183,16 +185,19 @@ fn interface_name(node: &RecordedNode, event: &Event) -> String {
 }
 
 fn interface<'a>(name: &'a str, node: &RecordedNode) -> InterfaceDescriptionBlock<'a> {
-    let options = vec![
-        InterfaceDescriptionOption::IfName(name.into()),
-        InterfaceDescriptionOption::IfOs(bounded(&format!("Linux {}", node.header.kernel)).into()),
-        InterfaceDescriptionOption::IfTsResol(InterfaceTsResolution::NANO),
+    let system = (!node.is_capture()).then(|| bounded(&format!("Linux {}", node.header.kernel)));
+    let options = [
+        Some(InterfaceDescriptionOption::IfName(name.into())),
+        system.map(|system| InterfaceDescriptionOption::IfOs(system.into())),
+        Some(InterfaceDescriptionOption::IfTsResol(InterfaceTsResolution::NANO)),
     ];
+    let options = options.into_iter().flatten().collect();
     InterfaceDescriptionBlock { linktype: DataLink::LINUX_SLL, snaplen: 0, options }
 }
 
 fn hop(node: &RecordedNode, event: &Event) -> String {
     let what = match event.kind {
+        _ if event.lacks_direction() => "seen".to_owned(),
         EventKind::Receive => "in".to_owned(),
         EventKind::Transmit => "out".to_owned(),
         EventKind::Drop(_) => {

@@ -27,8 +27,10 @@ pub fn outcome(outcome: Outcome) -> &'static str {
     }
 }
 
-pub fn evidence(evidence: Evidence) -> &'static str {
-    match evidence {
+pub fn evidence(verdict: &Verdict) -> &'static str {
+    match verdict.evidence {
+        Evidence::Observed if verdict.capture.is_some() => "seen in a capture",
+        Evidence::Inferred if verdict.capture.is_some() => "inferred from a capture",
         Evidence::Observed => "observed in the kernel",
         Evidence::Replayed => "replayed from the node's rules",
         Evidence::Inferred => "inferred",
@@ -46,8 +48,7 @@ pub fn basis(verdict: &Verdict, first: Timestamp, last: Timestamp, verbose: bool
     let kernel_words = verdict.kernel.as_ref().filter(|_| verbose || verdict.cause == Some(Cause::Other));
     let kernel_words =
         kernel_words.map(|kernel_words| format!(" ({})", kernel(kernel_words))).unwrap_or_default();
-    let evidence =
-        if is_in_the_answer(verdict) { "observed by the client" } else { evidence(verdict.evidence) };
+    let evidence = if is_in_the_answer(verdict) { "observed by the client" } else { evidence(verdict) };
     format!("{evidence}{kernel_words}, {}", period(first, last))
 }
 
@@ -93,7 +94,12 @@ fn outcome_and_node(verdict: &Verdict) -> String {
         other => format!("{subject}{}", outcome(other)),
     };
     if let Some(node) = &verdict.node {
+        // A capture may be anywhere on the way.
+        let is_capture = verdict.capture == verdict.node;
         let preposition = match verdict.outcome {
+            Outcome::Delivered if is_capture => "via",
+            Outcome::Refused if is_capture && verdict.cause == Some(Cause::Middlebox) => "near",
+            Outcome::Refused | Outcome::Unanswered if is_capture => "at or beyond",
             Outcome::Delivered => "to",
             Outcome::Lost => "after",
             Outcome::Unknown if verdict.edge.is_some() => "from",
@@ -271,6 +277,7 @@ pub fn event(event: HopEvent) -> &'static str {
     match event {
         HopEvent::In => "in",
         HopEvent::Out => "out",
+        HopEvent::Seen => "seen",
         HopEvent::Drop => "dropped",
         HopEvent::Hook => "enters",
         HopEvent::HookAccept => "accepted",
@@ -316,13 +323,24 @@ pub fn capitalised(text: &str) -> String {
 pub const NOTHING_MATCHED: &str = "No flow matched, so there is no verdict";
 
 /// What to try when no packet matched.
-pub const IF_NOTHING_MATCHED: [&str; 4] = [
+const IF_NOTHING_MATCHED: [&str; 4] = [
     "Make the failing request while the trace runs, or give its command to the trace, after --.",
     "Trace on the client's node first. Other nodes see a Service's backend, never its own address.",
     "The client may be using a proxy, and never connect to this address. Check that its NO_PROXY covers the pods', the \
      Services' and the nodes' ranges, or trace --from its address alone.",
     "Widen the filter: one of --to or --port is enough.",
 ];
+
+/// The same where there are only captures.
+const IF_NOTHING_CAPTURED: [&str; 2] = [
+    "Make the failing request while the capture runs, and capture on every device with -i any.",
+    "Widen the filter. A filter on a port misses packets inside VXLAN and IPIP.",
+];
+
+pub fn if_nothing_matched(nodes: &[NodeReport]) -> &'static [&'static str] {
+    let has_only_captures = !nodes.is_empty() && nodes.iter().all(|node| node.capture);
+    if has_only_captures { &IF_NOTHING_CAPTURED } else { &IF_NOTHING_MATCHED }
+}
 
 /// A sentence for each filter, with the nodes that had it.
 pub fn watched(nodes: &[NodeReport]) -> Vec<String> {
@@ -347,12 +365,21 @@ pub fn totals(groups: &FlowGroups) -> String {
 
 /// Which nodes were recorded, and how completely.
 pub fn recorded(nodes: &[NodeReport]) -> String {
-    let names: Vec<_> = nodes.iter().map(|node| &node.name).collect();
+    let names = |capture: bool| {
+        let names: Vec<_> =
+            nodes.iter().filter(|node| node.capture == capture).map(|node| &node.name).collect();
+        list(&names, 6)
+    };
+    let sources = match (names(false), names(true)) {
+        (traced, captured) if captured.is_empty() => format!("Recorded on {traced}"),
+        (traced, captured) if traced.is_empty() => format!("Captured on {captured}"),
+        (traced, captured) => format!("Recorded on {traced}, and captured on {captured}"),
+    };
     let lossy = nodes.iter().filter(|node| node.lost_events > 0);
     let losses: Vec<_> =
         lossy.map(|node| format!("{} lost {}", node.name, counted(node.lost_events, "event"))).collect();
     let losses = if losses.is_empty() { String::new() } else { format!("; {}", list(&losses, 6)) };
-    format!("Recorded on {}{losses}.", list(&names, 6))
+    format!("{sources}{losses}.")
 }
 
 /// As in `NETFILTER_DROP in nf_hook_slow`.

@@ -55,7 +55,7 @@ impl Metrics {
                 );
             }
         }
-        for node in &report.nodes {
+        for node in report.nodes.iter().filter(|node| node.known_lost_events().is_some()) {
             let labels = vec![("node", node.name.clone())];
             self.set("lost_events", "Events that a node's recording lacks.", labels, node.lost_events as f64);
         }

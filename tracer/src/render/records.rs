@@ -25,8 +25,12 @@ pub fn record(record: Record, out: &mut impl Write) -> io::Result<()> {
         _ => return line(&v1::Record::from(record), out),
     };
     let (headers, packet) = (hex::encode(&event.headers), Packet::parse(event));
+    let lacks_direction = event.lacks_direction();
     let mut fields = serde_json::to_value(v1::Record::from(record))?;
     fields["headers"] = headers.into();
+    if lacks_direction {
+        fields["kind"] = "seen".into();
+    }
     fields["packet"] = serde_json::to_value(packet)?;
     line(&fields, out)
 }

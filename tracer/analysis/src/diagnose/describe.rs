@@ -15,15 +15,29 @@ pub fn node(node: &RecordedNode) -> NodeReport {
         name: node.name.clone(),
         kernel: node.header.kernel.clone(),
         lost_events: node.lost_events(),
-        watched: words::filter(&node.header.filter),
+        watched: match node.is_capture() {
+            true => "what the capture's filter let in, which is not known".to_owned(),
+            false => words::filter(&node.header.filter),
+        },
+        capture: node.is_capture(),
     }
 }
 
 /// None where the flow has no verdict.
 pub fn flow<'a>(context: Context<'a>, flow: &'a Flow<'a>, transits: &'a Transits<'a>) -> Option<FlowReport> {
     let timing = Timing::of(flow, transits);
-    let Judgement { mut verdict, trails: [request, reply] } = judge(context, flow, transits, &timing)?;
-    steering::annotate(context, flow, [&request, &reply], &mut verdict);
+    let mut judgement = judge(context, flow, transits, &timing)?;
+    steering::annotate(context, flow, judgement.trails.each_ref(), &mut judgement.verdict);
+    judged(context, flow, judgement, timing)
+}
+
+pub fn judged(
+    context: Context<'_>,
+    flow: &Flow<'_>,
+    judgement: Judgement<'_>,
+    timing: Timing,
+) -> Option<FlowReport> {
+    let Judgement { verdict, trails: [request, reply] } = judgement;
     let tuple = flow.tuple();
     let first = request.as_ref().map(Trail::first).or(reply.as_ref().map(Trail::last))?;
     let times = || flow.steps.iter().filter(|step| step.node == first.node).map(|step| step.event.time);
@@ -107,6 +121,7 @@ fn hops(context: Context<'_>, flow: &Flow<'_>, trail: &Trail<'_>) -> Vec<HopRepo
 fn hop(context: Context<'_>, flow: &Flow<'_>, hop: &Hop<'_>) -> HopReport {
     let (step, node) = (hop.step, flow.node(hop.step.node));
     let (event, hook) = match step.event.kind {
+        EventKind::Receive if node.is_capture() && step.event.lacks_direction() => (HopEvent::Seen, None),
         EventKind::Receive => (HopEvent::In, None),
         EventKind::Transmit => (HopEvent::Out, None),
         EventKind::Drop(_) => (HopEvent::Drop, None),

@@ -4,6 +4,7 @@
 //! does that for whole recordings and [`Live`] for a running trace.
 
 mod analysis;
+mod captured;
 mod case;
 mod causes;
 pub mod check;

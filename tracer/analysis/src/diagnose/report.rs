@@ -36,6 +36,16 @@ pub struct NodeReport {
     pub lost_events: u64,
     /// The trace's filter, in words.
     pub watched: String,
+    /// It is a pcap or pcapng file, and no trace.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub capture: bool,
+}
+
+impl NodeReport {
+    /// A capture need not say how many packets it missed.
+    pub fn known_lost_events(&self) -> Option<u64> {
+        Some(self.lost_events).filter(|&lost| lost > 0 || !self.capture)
+    }
 }
 
 /// One connection, named by the addresses that its client used.
@@ -116,12 +126,21 @@ pub struct HopReport {
 pub enum HopEvent {
     In,
     Out,
+    /// A capture has it, and does not say whether it came in or went out.
+    Seen,
     Drop,
     /// The packet entered a netfilter hook.
     Hook,
     HookAccept,
     HookDrop,
     HookStolen,
+}
+
+impl HopEvent {
+    /// Whether the packet passed a device.
+    pub fn is_move(self) -> bool {
+        matches!(self, Self::In | Self::Out | Self::Seen)
+    }
 }
 
 /// The outer headers of a packet that was inside a tunnel at this hop.

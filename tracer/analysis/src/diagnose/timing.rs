@@ -67,7 +67,10 @@ pub fn round_trip_ms(there: Option<i64>, back: Option<i64>) -> Option<f64> {
 
 impl Timing {
     pub fn of(flow: &Flow<'_>, transits: &Transits<'_>) -> Self {
-        let round_trip_ms = between_nodes(transits).or_else(|| handshake(flow).map(milliseconds));
+        let round_trip_ms = match flow.has_capture() {
+            true => past_a_capture(flow).map(milliseconds).or_else(|| between_nodes(transits)),
+            false => between_nodes(transits).or_else(|| handshake(flow).map(milliseconds)),
+        };
         let counters = [Request, Reply].map(|direction| flow.counters(direction));
         let resent = |direction: Direction| {
             let lost = transits.toward(direction).filter_map(|path| path.by_ip_ids).map(|count| count.lost());
@@ -108,8 +111,21 @@ fn between_nodes(transits: &Transits<'_>) -> Option<f64> {
 
 /// A kernel answers a SYN, a SYN-ACK and an echo request at once. A packet that was sent twice gives no time.
 fn handshake(flow: &Flow<'_>) -> Option<Duration> {
-    let opens = |step: &&Step| step.packet.flags().has(TcpFlags::SYN) || step.packet.tuple.proto.is_icmp();
     let (direction, leg) = [Request, Reply].into_iter().find_map(|it| Some((it, flow.home_leg(it)?)))?;
+    answer_time(flow, direction, leg)
+}
+
+/// A capture may be anywhere between the ends, so the round trip is the way to the server and back plus that to the
+/// client and back. For an echo, only the first is known.
+fn past_a_capture(flow: &Flow<'_>) -> Option<Duration> {
+    let leg = flow.first_leg(Request)?;
+    let to_client = answer_time(flow, Reply, leg).or(flow.tuple().proto.is_icmp().then_some(Duration::ZERO));
+    Some(answer_time(flow, Request, leg)? + to_client?)
+}
+
+/// From this direction's SYN or echo request to its answer, on one leg.
+fn answer_time(flow: &Flow<'_>, direction: Direction, leg: usize) -> Option<Duration> {
+    let opens = |step: &&Step| step.packet.flags().has(TcpFlags::SYN) || step.packet.tuple.proto.is_icmp();
     let asked = flow.on_leg(direction, leg).find(opens)?;
     let answer = flow
         .on_leg(direction.opposite(), leg)
@@ -117,6 +133,7 @@ fn handshake(flow: &Flow<'_>) -> Option<Duration> {
     let is_copy = |step: &Step| {
         (step.event.kind, step.event.netns, step.event.device)
             == (asked.event.kind, asked.event.netns, asked.event.device)
+            && (!step.event.lacks_direction() || step.packet.ttls() == asked.packet.ttls())
             && (asked.event.time < step.event.time && step.event.time < answer.event.time)
     };
     let is_answer = direction == Request || asked.packet.tuple.proto == Proto::TCP;
@@ -126,7 +143,13 @@ fn handshake(flow: &Flow<'_>) -> Option<Duration> {
 
 fn server_delay(flow: &Flow<'_>, round_trip_ms: Option<f64>) -> Option<f64> {
     let leg = flow.first_leg(Reply)?;
-    let on_the_way = if flow.home_leg(Reply).is_some() { 0.0 } else { round_trip_ms? };
+    let on_the_way = match flow.home_leg(Reply) {
+        Some(_) => 0.0,
+        // How far it is from a capture to a DNS server is not known, so that counts as the server's time.
+        None if flow.has_capture() && flow.is_dns() => 0.0,
+        None if flow.has_capture() => milliseconds(answer_time(flow, Request, leg)?),
+        None => round_trip_ms?,
+    };
     let (mut request, mut longest): (Option<&Step>, Option<Duration>) = (None, None);
     let has_data = |step: &&Step| step.leg == leg && step.packet.payload > 0 && step.packet.error().is_none();
     for step in flow.steps.iter().filter(has_data) {

@@ -20,6 +20,9 @@ pub struct Verdict {
     /// Absent where it is the server's or the refuser's, and that node is not known.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
+    /// Where the verdict rests on a capture, which shows no drops or rules: that capture's name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub capture: Option<String>,
     /// Which packet failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub direction: Option<Direction>,
@@ -92,6 +95,7 @@ impl Verdict {
             outcome,
             cause: None,
             node: None,
+            capture: None,
             direction: None,
             evidence,
             summary,

@@ -31,7 +31,8 @@ pub struct Clocks {
 struct FirstSeen {
     node: NodeId,
     time: Time,
-    came_in: bool,
+    /// The sender has the lowest.
+    rank: usize,
     has_copy: bool,
 }
 
@@ -60,14 +61,14 @@ impl Clocks {
                 None => seen.push(FirstSeen {
                     node: step.node,
                     time,
-                    came_in: flow.enters(step),
+                    rank: flow.rank(step.leg, step.direction).unwrap_or_else(|| flow.enters(step).into()),
                     has_copy: false,
                 }),
             }
         }
         let mut samples: Vec<((NodeId, NodeId), bool, i128)> = Vec::new();
         for seen in packets.values_mut() {
-            seen.sort_by_key(|first| first.came_in);
+            seen.sort_by_key(|first| first.rank);
             let Some((sender, receivers)) = seen.split_first() else { continue };
             samples.extend(receivers.iter().map(|receiver| {
                 let transit = i128::from(receiver.time.0) - i128::from(sender.time.0);

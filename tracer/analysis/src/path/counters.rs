@@ -14,6 +14,8 @@ pub const TIMER_PAUSE: Duration = Duration::from_millis(150);
 pub struct SenderCounters {
     /// The packets are counted at one point only: where the first of them was seen.
     point: Option<(NetnsId, Option<IfIndex>, bool)>,
+    /// A mirror port may show a packet before and after a router, so there the point includes the TTLs.
+    ttls: Option<(u8, Option<u8>)>,
     /// The end of what was sent so far, and when the last of it was.
     sent: Option<(u32, Time)>,
     window_closed_since: Option<Time>,
@@ -34,6 +36,9 @@ impl SenderCounters {
             _ => return,
         };
         if *self.point.get_or_insert(point) != point || packet.is_reset() {
+            return;
+        }
+        if event.lacks_direction() && *self.ttls.get_or_insert(packet.ttls()) != packet.ttls() {
             return;
         }
         if let Some(since) = self.window_closed_since.take() {

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use super::fragments::DatagramId;
 use super::log::Entry;
 use super::{BlindSpans, SenderCounters};
-use super::{Body, Direction, DropClass, Leg, NodeId, Packet, RecordedNode, TcpFlags};
+use super::{Body, DNS_PORT, Direction, DropClass, Leg, NodeId, Packet, RecordedNode, TcpFlags};
 use podpath_recording::{Conntrack, CtState, DropSite, Event, EventKind, Proto, Snapshot, Time, Tuple};
 
 /// One packet's steps on a node lie within this time, and so do the packets of one burst.
@@ -73,6 +73,8 @@ pub struct Flow<'a> {
     pub has_gap: bool,
     /// Something that is not recorded translated it, so that one leg has no tuple of another's.
     pub translated_outside: bool,
+    /// Where a capture is among the legs: all legs, from the client's side to the server's. See [`Self::arrange`].
+    order: SmallVec<[u16; 4]>,
 }
 
 impl<'a> Flow<'a> {
@@ -103,6 +105,7 @@ impl<'a> Flow<'a> {
             let state = recorded.get(node.0)?;
             let [backward, forward] = leg.counters;
             counters[index] = if turned { [backward, forward] } else { [forward, backward] };
+            let start = steps.len();
             for Entry { forward, run, event } in leg.log.entries() {
                 let Some(packet) = Packet::parse(&event) else { continue };
                 let direction = if forward != turned { Direction::Request } else { Direction::Reply };
@@ -121,6 +124,10 @@ impl<'a> Flow<'a> {
                     push_datagrams(&mut steps, step);
                 }
             }
+            // A capture on several interfaces is written in batches.
+            if state.is_capture() {
+                steps[start..].sort_by_key(|step| step.event.time);
+            }
         }
         aliases.sort_by_key(|&(_, translated)| translated);
         let tuples = aliases.into_iter().map(|(tuple, _)| tuple).collect();
@@ -135,6 +142,7 @@ impl<'a> Flow<'a> {
             tuples,
             has_gap,
             translated_outside,
+            order: SmallVec::new(),
         };
         if flow.opening_direction()? == Direction::Reply {
             flow.tuples.iter_mut().for_each(|tuple| *tuple = tuple.reversed());
@@ -150,6 +158,51 @@ impl<'a> Flow<'a> {
         }
         flow.first_legs = [Direction::Request, Direction::Reply].map(|direction| flow.nearest_leg(direction));
         Some(flow)
+    }
+
+    /// Puts the legs in order, from the client's side to the server's. A capture's own events do not show its place.
+    pub fn arrange(&mut self, order: &[usize]) {
+        self.order = order.iter().map(|&leg| leg as u16).collect();
+        self.first_legs = [Direction::Request, Direction::Reply].map(|direction| {
+            let nearness = |step: &&Step| (step.packet.is_reset(), self.rank(step.leg, direction));
+            self.sent(direction).min_by_key(nearness).map(|step| step.leg)
+        });
+        let nearest = self.steps.iter().min_by_key(|step| self.rank(step.leg, Direction::Request));
+        let own = nearest.filter(|step| step.direction == Direction::Request).map(|step| step.packet.tuple);
+        self.tuples.sort_by_key(|&tuple| Some(tuple) != own);
+        // One capture's snap length may cut off the timestamps that another has, and its packets would then differ.
+        let lacks_timestamps =
+            |leg: &[Step]| leg.iter().all(|step| step.packet.timestamp == 0 || step.packet.mss != 0);
+        if self.legs().any(lacks_timestamps) {
+            self.steps.iter_mut().for_each(|step| step.packet.timestamp = 0);
+        }
+    }
+
+    /// Whether it has been [arranged](Self::arrange), as every flow with a capture is.
+    pub fn has_capture(&self) -> bool {
+        !self.order.is_empty()
+    }
+
+    /// In a flow with a capture: how many legs this direction's packets pass before this one.
+    pub fn rank(&self, leg: usize, direction: Direction) -> Option<usize> {
+        let place = self.order.iter().position(|&it| usize::from(it) == leg)?;
+        Some(if direction == Direction::Request { place } else { self.order.len() - 1 - place })
+    }
+
+    /// Each leg's steps. None is empty.
+    pub fn legs(&self) -> impl Iterator<Item = &[Step]> + Clone {
+        self.steps.chunk_by(|a, b| a.leg == b.leg)
+    }
+
+    /// In a flow with a capture: each leg's steps, in the order in which this direction's packets pass the legs.
+    pub fn legs_toward(&self, direction: Direction) -> Vec<&[Step]> {
+        let mut legs: Vec<_> = self.legs().collect();
+        legs.sort_by_key(|leg| self.rank(leg[0].leg, direction));
+        legs
+    }
+
+    pub fn is_captured(&self, step: &Step) -> bool {
+        self.node(step.node).is_capture()
     }
 
     /// The direction that the client's packets have, by the best sign that there is.
@@ -184,7 +237,7 @@ impl<'a> Flow<'a> {
             if tuple.proto == Proto::TCP {
                 return Some(toward(first, tuple.sport > tuple.dport));
             }
-            let legs = self.steps.chunk_by(|a, b| a.leg == b.leg);
+            let legs = self.legs();
             let openers = legs.filter_map(|leg| leg.iter().find(|step| step.packet.error().is_none()));
             openers.min_by_key(|step| step.packet.tuple.dport).map(|step| step.direction)
         };
@@ -222,6 +275,10 @@ impl<'a> Flow<'a> {
         self.tuples[0]
     }
 
+    pub fn is_dns(&self) -> bool {
+        self.tuples.iter().any(|tuple| tuple.proto != Proto::TCP && tuple.dport == DNS_PORT)
+    }
+
     pub fn node(&self, id: NodeId) -> &'a RecordedNode {
         &self.recorded[id.0]
     }
@@ -246,7 +303,7 @@ impl<'a> Flow<'a> {
 
     /// Anyone on the way can send a reset, so a leg that has other packets is the nearer one.
     fn nearest_leg(&self, direction: Direction) -> Option<usize> {
-        let openers = self.steps.chunk_by(|a, b| a.leg == b.leg).filter_map(|leg| {
+        let openers = self.legs().filter_map(|leg| {
             let mut own =
                 leg.iter().filter(|step| step.direction == direction && step.packet.error().is_none());
             own.clone().find(|step| !step.packet.is_reset()).or(own.next())

@@ -32,6 +32,9 @@ pub fn join(nodes: &[RecordedNode], legs: &[(NodeId, Leg)]) -> Vec<SmallVec<[usi
         }
     }
     join_across_nat(legs, &mut groups);
+    if nodes.len() > 1 && nodes.iter().any(RecordedNode::is_capture) {
+        join_captures_across_nat(nodes, legs, &mut groups);
+    }
     let mut joined: Vec<SmallVec<[usize; 2]>> = vec![SmallVec::new(); legs.len()];
     for index in 0..legs.len() {
         joined[groups.root(index)].push(index);
@@ -105,6 +108,22 @@ fn join_across_nat(legs: &[(NodeId, Leg)], groups: &mut Groups) {
         if same && (origin_node != node || came_back) {
             groups.unite(origin, index);
             unmet.remove(&leg.opening);
+        }
+    }
+}
+
+/// A capture on one device has a connection either before NAT or after it. Legs that begin with the same SYN are one
+/// connection, and so are those that begin with the same datagram from the same socket.
+fn join_captures_across_nat(nodes: &[RecordedNode], legs: &[(NodeId, Leg)], groups: &mut Groups) {
+    let mut firsts = HashMap::default();
+    for (index, (node, leg)) in legs.iter().enumerate().filter(|(_, (_, leg))| leg.opening.is_distinctive()) {
+        let Some(tuple) = leg.aliases.first().map(|alias| alias.tuple) else { continue };
+        // Without an IP id, a sequence number is too little among many connections.
+        let source = (leg.isn.is_none() || tuple.src.is_ipv6()).then(|| tuple.source());
+        let first = *firsts.entry((leg.opening, tuple.proto, source)).or_insert(index);
+        let other = legs[first].0;
+        if other != *node && (nodes[node.0].is_capture() || nodes[other.0].is_capture()) {
+            groups.unite(first, index);
         }
     }
 }

@@ -1,5 +1,7 @@
 //! One connection as one node saw it: its events, and the little that is needed to join and to retire it.
 
+use std::time::Duration;
+
 use smallvec::SmallVec;
 
 use super::counters::SenderCounters;
@@ -10,6 +12,27 @@ use podpath_recording::{Event, Time, Tuple};
 
 /// Each retransmission of a dropped first packet may be translated anew.
 const MAX_ALIASES: usize = 64;
+
+/// A shorter connection kept no client waiting.
+const LONG: Duration = Duration::from_millis(800);
+
+/// How a connection fares, as far as that is known without a look at its events.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Condition {
+    is_closed: bool,
+    /// It met a reset, an ICMP error or a drop.
+    was_refused: bool,
+    is_waiting: bool,
+    spoke: [bool; 2],
+    has_retransmitted: bool,
+    is_long: bool,
+}
+
+impl Condition {
+    pub fn has_suffered(self) -> bool {
+        self.was_refused || self.has_retransmitted
+    }
+}
 
 /// "Forward" is the direction of the first packet seen, which need not be the client's.
 #[derive(Debug)]
@@ -181,6 +204,17 @@ impl Leg {
     /// False only where a look at the events could not find a fault.
     pub fn may_be_failing(&self) -> bool {
         self.troubled || self.waiting.is_some() || self.spoke != [true; 2]
+    }
+
+    pub(super) fn condition(&self) -> Condition {
+        Condition {
+            is_closed: self.is_closed(),
+            was_refused: self.reset || self.troubled,
+            is_waiting: self.waiting.is_some(),
+            spoke: self.spoke,
+            has_retransmitted: self.counters.iter().any(|sender| sender.retransmissions > 0),
+            is_long: self.last.since(self.first) >= LONG,
+        }
     }
 
     pub fn events(&self) -> impl Iterator<Item = Event> {

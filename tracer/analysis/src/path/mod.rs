@@ -4,6 +4,7 @@
 //! that belong together, a [`Flow`] holds their steps, and a [`Trail`] is the way that one packet took.
 
 mod blind_spans;
+mod captured;
 mod clock;
 mod counters;
 mod flow;
@@ -21,6 +22,7 @@ mod trail;
 use serde::Serialize;
 
 pub use blind_spans::BlindSpans;
+pub use captured::LeftOut;
 pub use clock::Clocks;
 pub use counters::{SenderCounters, TIMER_PAUSE};
 pub use flow::{Flow, Step};

@@ -9,7 +9,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::BlindSpans;
 use super::trail::Hop;
-use super::{DropClass, Packet};
+use super::{DropClass, LeftOut, Packet};
 use podpath_recording::{
     Address, DropSite, Event, EventKind, Header, IfIndex, Link, Loss, NetnsId, Record, RouteKind, Section,
     SiteId, Snapshot, TABLE_MAIN, Time,
@@ -44,6 +44,8 @@ pub struct RecordedNode {
     /// It has its last record.
     pub whole: bool,
     pub losses: Vec<Loss>,
+    /// Of a capture: the flows that did not fit into memory.
+    pub left_out: LeftOut,
     sites: HashMap<SiteId, DropSite>,
     /// Each namespace's, oldest first.
     snapshots: HashMap<NetnsId, Vec<Arc<Snapshot>>>,
@@ -66,6 +68,7 @@ impl RecordedNode {
             until: header.ready,
             whole: false,
             losses: Vec::new(),
+            left_out: LeftOut::default(),
             sites: HashMap::default(),
             snapshots: HashMap::default(),
             addresses: HashMap::default(),
@@ -75,12 +78,21 @@ impl RecordedNode {
         }
     }
 
+    pub fn is_capture(&self) -> bool {
+        self.header.is_capture()
+    }
+
     /// Takes in any record. For an event, returns its packet and whether the kernel may have discarded it.
     pub fn push(&mut self, record: &Record) -> Option<(Packet, bool)> {
         match record {
             Record::Event(event) => {
                 self.until = self.until.max(event.time);
                 let packet = Packet::parse(event)?;
+                if self.is_capture() {
+                    // Its packets need not be in order, and it has no budget.
+                    self.header.ready = self.header.ready.min(event.time);
+                    return Some((packet, false));
+                }
                 self.hear(event, &packet);
                 if packet.is_later_fragment()
                     && event.kind == EventKind::Receive
@@ -293,8 +305,11 @@ impl RecordedNode {
         self.link(event.netns, event.device?, event.time)
     }
 
-    /// Whether the packet comes into the node from outside here.
+    /// Whether the packet comes into the node from outside here. A capture never shows that one was made there.
     pub fn is_entry(&self, event: &Event) -> bool {
+        if self.is_capture() {
+            return true;
+        }
         event.kind == EventKind::Receive
             && event.netns == self.netns
             && self.device(event).is_none_or(|link| !link.to_pod && !link.loopback)

@@ -20,6 +20,9 @@ use podpath_recording::{Event, Proto, Tuple, Vni};
 const MAX_DEPTH: u8 = 4;
 /// Of one offloaded packet. 64 kB in the smallest segments that paths have are about as many.
 const MAX_SEGMENTS: u32 = 128;
+/// TCP options, by their kind and length (RFC 9293 and RFC 7323).
+const MSS: [u8; 2] = [2, 4];
+const TIMESTAMPS: [u8; 2] = [8, 10];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Packet {
@@ -46,6 +49,9 @@ pub struct Packet {
     /// TCP: the sender's timestamp, which tells a retransmission from its original. 0 if there is none.
     #[serde(skip)]
     pub timestamp: u32,
+    /// TCP: the largest segment that a SYN's sender takes. 0 if it does not say.
+    #[serde(skip)]
+    pub mss: u16,
 }
 
 /// The part of a datagram that an IP fragment carries.
@@ -190,6 +196,11 @@ impl Packet {
         self.length.saturating_sub(cut).saturating_add(self.tunnel.map_or(0, |tunnel| tunnel.overhead.into()))
     }
 
+    /// Its own TTL, and its tunnel's.
+    pub fn ttls(&self) -> (u8, Option<u8>) {
+        (self.ttl, self.tunnel.map(|tunnel| tunnel.ttl))
+    }
+
     /// The outermost source address, and whether that is a tunnel's.
     pub fn origin(&self) -> (IpAddr, bool) {
         self.tunnel.map_or((self.own_tuple().src, false), |tunnel| (tunnel.outer.src, true))
@@ -286,6 +297,7 @@ fn network(bytes: &[u8], available: u32) -> Option<Network<'_>> {
         fragment: (more_fragments || fragment_offset > 0).then_some(fragment),
         window: 0,
         timestamp: 0,
+        mss: 0,
     };
     let transport = if fragment_offset > 0 { &[] } else { bytes.get(offset..).unwrap_or_default() };
     Some(Network { packet, transport })
@@ -319,7 +331,12 @@ fn parse(bytes: &[u8], available: u32, depth: u8) -> Option<Packet> {
             packet.payload = packet.payload.saturating_sub(u32::from(tcp.get_data_offset()) * 4);
             let flags = TcpFlags(tcp.get_flags());
             packet.body = Body::Tcp { seq: tcp.get_sequence(), ack: tcp.get_acknowledgement(), flags };
-            (packet.window, packet.timestamp) = (tcp.get_window(), timestamp(transport).unwrap_or(0));
+            // A capture's snap length may cut off the window, which is then not known to be closed.
+            packet.window = if transport.len() < 16 { u16::MAX } else { tcp.get_window() };
+            packet.timestamp = option(transport, TIMESTAMPS).map_or(0, u32::from_be_bytes);
+            if flags.has(TcpFlags::SYN) {
+                packet.mss = option(transport, MSS).map_or(0, u16::from_be_bytes);
+            }
         }
         Proto::UDP => {
             // The probes keep bytes past a UDP header only where they are VXLAN's.
@@ -339,13 +356,13 @@ fn parse(bytes: &[u8], available: u32, depth: u8) -> Option<Packet> {
     Some(packet)
 }
 
-/// Walks the options. Kind 1 is padding, and kind 8 the timestamps (RFC 7323).
-fn timestamp(tcp: &[u8]) -> Option<u32> {
+/// The first bytes of the option with this kind and length. Kind 1 is padding.
+fn option<const N: usize>(tcp: &[u8], wanted: [u8; 2]) -> Option<[u8; N]> {
     let mut options = tcp.get(20..)?;
     loop {
         options = match options {
             [1, rest @ ..] => rest,
-            [8, 10, value @ ..] => return Some(u32::from_be_bytes(*value.first_chunk()?)),
+            [kind, length, value @ ..] if [*kind, *length] == wanted => return value.first_chunk().copied(),
             [2..=u8::MAX, length @ 2..=u8::MAX, ..] => options.get(usize::from(*length)..)?,
             _ => return None,
         };

@@ -2,6 +2,7 @@
 
 use podpath_recording::{Header, Record};
 
+use super::captured::CaptureIntake;
 use super::{Leg, RecordedNode, Tracker};
 
 pub struct Recorded {
@@ -20,13 +21,20 @@ impl Recorded {
     ) -> Result<Self, E> {
         let mut node = RecordedNode::new(header);
         let mut tracker = Tracker::default();
+        let mut intake = node.is_capture().then(CaptureIntake::default);
         for record in records {
-            let record = record?;
-            if let (Some((packet, discarded)), Record::Event(event)) = (node.push(&record), &record) {
-                tracker.push(event, &packet, discarded);
+            let mut record = record?;
+            if let (Some((packet, discarded)), Record::Event(event)) = (node.push(&record), &mut record) {
+                match &mut intake {
+                    Some(intake) => intake.push(&mut tracker, event, &packet),
+                    None => drop(tracker.push(event, &packet, discarded)),
+                }
             }
         }
         let mut legs = tracker.into_legs();
+        if let Some(intake) = intake {
+            node.left_out = intake.finish(&mut legs);
+        }
         for leg in &mut legs {
             let first = leg.events().next();
             leg.came_in = first.is_some_and(|event| node.is_entry(&event));

@@ -231,6 +231,10 @@ impl Tracker {
         self.legs.get(&id).map(|(leg, _)| leg)
     }
 
+    pub(super) fn legs(&self) -> impl ExactSizeIterator<Item = (LegId, &Leg)> {
+        self.legs.iter().map(|(&id, (leg, _))| (id, leg))
+    }
+
     /// Takes a leg out. What follows a closed connection, such as its last ACK, will not open another.
     pub fn retire(&mut self, id: LegId, now: Time) -> Option<Leg> {
         let (leg, netns) = self.legs.remove(&id)?;

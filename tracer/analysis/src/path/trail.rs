@@ -31,17 +31,19 @@ pub enum Fate {
     Arrived,
     /// The last hop is where the kernel discarded it.
     Dropped,
-    /// The last hop is where it left a node, and no other node has it.
+    /// The last hop is where it left a node or passed a capture, and no other node has it.
     Left,
     /// It neither left the node nor arrived, and the kernel reported no drop.
     Vanished,
 }
 
 /// A place that one transmission passes only once.
-type Point = (EventKind, NetnsId, Option<IfIndex>, bool, u8);
+type Point = (EventKind, NetnsId, Option<IfIndex>, bool, (u8, Option<u8>));
 
 fn point(step: &Step) -> Point {
-    (step.event.kind, step.event.netns, step.event.device, step.packet.tunnel.is_some(), step.packet.ttl)
+    // A mirror port may show a tunnel's packet before and after a router.
+    let ttls = if step.event.lacks_direction() { step.packet.ttls() } else { (step.packet.ttl, None) };
+    (step.event.kind, step.event.netns, step.event.device, step.packet.tunnel.is_some(), ttls)
 }
 
 impl<'a> Trail<'a> {
@@ -100,7 +102,10 @@ impl<'a> Trail<'a> {
                 .extend(hops.chunk_by(|a, b| !returns(a, b)).map(|visit| (visit.to_vec(), attempts.clone())));
         }
         visits.sort_by_key(|(hops, _)| {
-            hops.first().map(|hop| (Reverse(hop.step.packet.ttl), flow.enters(hop.step)))
+            let first = hops.first().map(|hop| hop.step);
+            first.map(|step| {
+                (flow.rank(step.leg, step.direction), Reverse(step.packet.ttl), flow.enters(step))
+            })
         });
         let mut visits = visits.into_iter();
         let (mut hops, attempts) = visits.next()?;
@@ -110,7 +115,10 @@ impl<'a> Trail<'a> {
             // What follows a drop is an earlier transmission's, and what went to another backend too.
             // A load balancer may send it back to its own node under another address.
             let came_back = fate == Fate::Left && last.node == first.node;
-            let same = last.packet.tuple == first.packet.tuple || flow.translated_outside || came_back;
+            let same = last.packet.tuple == first.packet.tuple
+                || flow.translated_outside
+                || came_back
+                || flow.has_capture();
             if matches!(fate, Fate::Left | Fate::Vanished) && same {
                 fate = settle(flow, &mut next)?;
                 hops.append(&mut next);
@@ -211,6 +219,7 @@ fn last_attempt<'a>(steps: &[&'a Step]) -> (Vec<Hop<'a>>, Vec<Time>) {
 pub fn leaves(flow: &Flow<'_>, step: &Step) -> bool {
     let node = flow.node(step.node);
     step.event.kind == EventKind::Transmit
+        && !node.is_capture()
         && step.event.netns == node.netns
         && node.device(&step.event).is_none_or(|link| {
             // The probes see VXLAN and IPIP again on the underlay, and don't see into any other tunnel.
@@ -225,6 +234,9 @@ fn settle(flow: &Flow<'_>, hops: &mut Vec<Hop<'_>>) -> Option<Fate> {
         hops.iter().rposition(|hop| matches!(hop.step.event.kind, EventKind::Receive | EventKind::Transmit));
     let node = flow.node(hops.first()?.step.node);
 
+    if node.is_capture() {
+        return Some(Fate::Left);
+    }
     let on_the_wire = moved_last.is_some_and(|index| leaves(flow, hops[index].step));
     let by_the_wire = |step: &Step| {
         // A tunnel's device has no far end to blame.

@@ -161,7 +161,7 @@ impl<'a> Diagram<'a> {
 fn moves(flow: &FlowReport, direction: Direction) -> impl Iterator<Item = &HopReport> {
     let moves = flow.hops.iter().enumerate().filter(move |&(place, hop)| {
         let is_looping = flow.hops.iter().take(place).any(|earlier| phrases::is_repeat(earlier, hop));
-        hop.direction == direction && matches!(hop.event, HopEvent::In | HopEvent::Out) && !is_looping
+        hop.direction == direction && hop.event.is_move() && !is_looping
     });
     moves.map(|(_, hop)| hop)
 }
@@ -170,7 +170,9 @@ fn moves(flow: &FlowReport, direction: Direction) -> impl Iterator<Item = &HopRe
 fn ends_in_the_network(flow: &FlowReport) -> bool {
     let failed = flow.verdict.direction.unwrap_or(Direction::Request);
     matches!(flow.verdict.outcome, Outcome::Lost | Outcome::Unknown)
-        && flow.hops.iter().rfind(|hop| hop.direction == failed).is_some_and(|hop| hop.event == HopEvent::Out)
+        && flow.hops.iter().rfind(|hop| hop.direction == failed).is_some_and(|hop| {
+            hop.event == HopEvent::Out || (flow.verdict.outcome == Outcome::Lost && hop.event.is_move())
+        })
 }
 
 impl<'a> Stop<'a> {

@@ -127,7 +127,7 @@ pub fn write(
                         }
                     }
                     @if sections.is_empty() {
-                        @for tip in phrases::IF_NOTHING_MATCHED { p { (tip) } }
+                        @for tip in phrases::if_nothing_matched(&report.nodes) { p { (tip) } }
                     } @else {
                         (matrix::matrix(&sections))
                         (charts::section(&overview.timeline))
@@ -218,7 +218,7 @@ fn fault(section: &Section<'_>, first: &Entry<'_>, overview: &Overview) -> Marku
             dl {
                 (flow::why(reasons))
                 @for verdict in fixes { (flow::fix(verdict)) }
-                @if let Some(weakest) = verdicts().map(|verdict| verdict.evidence).max() {
+                @if let Some(weakest) = verdicts().max_by_key(|verdict| verdict.evidence) {
                     dt { "Basis" } dd.faint { (phrases::evidence(weakest)) }
                 }
             }
@@ -289,7 +289,7 @@ fn nodes(report: &Report) -> Markup {
                     tr {
                         th scope="row" { (node.name) }
                         td { (node.kernel) }
-                        td { (number(node.lost_events)) }
+                        td { (node.known_lost_events().map_or_else(|| "unknown".to_owned(), number)) }
                         td { (node.watched) }
                     }
                 }

@@ -147,7 +147,7 @@ fn row(flow: &FlowReport, hop: &HopReport, above: Option<&HopReport>, verbose: b
     }
     let mut place = phrases::place(hop);
     let event = match hop.event {
-        HopEvent::In | HopEvent::Out => {
+        HopEvent::In | HopEvent::Out | HopEvent::Seen => {
             if hop.count > 1 && above.map_or(verbose, |above| above.count != hop.count) {
                 details.push(Detail::new(Tone::Faint, format!("seen{}", repeats(hop))));
             }

@@ -262,5 +262,5 @@ fn nothing_matched(report: &Report, printer: &mut Printer<impl Write>) -> io::Re
         printer.paragraph(2, Tone::Plain, &watched)?;
     }
     printer.blank()?;
-    printer.fields("Try", phrases::IF_NOTHING_MATCHED)
+    printer.fields("Try", phrases::if_nothing_matched(&report.nodes))
 }

@@ -49,7 +49,7 @@ fn by_server(reset: &Reset<'_>) -> Finding {
         .fix_advice("Read the server's log. A process resets a connection when it crashes, is restarted, or closes with data unread.")
 }
 
-fn by_middlebox(reset: &Reset<'_>, evidence: Evidence) -> Finding {
+pub fn by_middlebox(reset: &Reset<'_>, evidence: Evidence) -> Finding {
     if reset.idle < MIN_IDLE {
         return Finding::new(Cause::Middlebox, evidence, "something between the nodes sent the reset").fix_advice(
             "Look for a firewall, intrusion prevention system or load balancer between the nodes that inspects this traffic.",

@@ -8,7 +8,7 @@ use pnet::ipv4::Ipv4Packet;
 use pnet::ipv6::Ipv6Packet;
 use serde::Serialize;
 
-use crate::diagnose::{FlowReport, HopEvent};
+use crate::diagnose::FlowReport;
 use crate::path::{Direction, Flow, Step};
 
 /// Where several fields separate the flows equally well, the first in this order is named.
@@ -214,7 +214,7 @@ impl Attributes {
             party.node.iter().for_each(|node| self.add(field, Value::Name(node.as_str().into())));
         }
         let requests = flow.hops.iter().filter(|hop| hop.direction == Direction::Request);
-        for hop in requests.filter(|hop| matches!(hop.event, HopEvent::In | HopEvent::Out)) {
+        for hop in requests.filter(|hop| hop.event.is_move()) {
             if let Some(tunnel) = &hop.tunnel {
                 self.add(Field::TunnelSource, Value::Address(tunnel.src));
                 self.add(Field::TunnelDestination, Value::Address(tunnel.dst));

@@ -9,7 +9,7 @@ use crate::diagnose::transit::{FlowPath, Transit, TransitFate, Transits};
 use crate::diagnose::words::duration_ms;
 use crate::diagnose::{Cause, Degraded};
 use crate::path::Direction::{Reply, Request};
-use crate::path::{Direction, Flow, Trail};
+use crate::path::{Direction, Flow, Packet, Trail};
 use crate::{Fix, prose};
 
 /// A server or a receiver that takes less than this is at work, and not slow.
@@ -92,8 +92,11 @@ fn lost_between_nodes(
     transits: &Transits<'_>,
     timing: &Timing,
 ) -> Option<Degraded> {
+    // Where traces show that a datagram was lost, the flow is not delivered. Captures only suggest it.
+    let is_data =
+        |packet: &Packet| packet.content().is_some() || (flow.has_capture() && packet.seq().is_none());
     let lost = |path: &FlowPath<'_>| {
-        let with_data = path.packets.iter().filter(|it| it.is_lost() && it.sent.packet.content().is_some());
+        let with_data = path.packets.iter().filter(|it| it.is_lost() && is_data(&it.sent.packet));
         let by_count =
             path.by_ip_ids.filter(|_| flow.counters(path.direction).retransmissions > 0 || has_data(path));
         by_count.map_or(0, |count| count.lost()).max(with_data.count() as u64)
@@ -105,7 +108,7 @@ fn lost_between_nodes(
         prose::counted(lost(path), &format!("{} packet", side(path.direction))),
         price(timing)
     );
-    let (summary, fix) = match offload_fix(context, flow, path) {
+    let (summary, fix) = match (!flow.has_capture()).then(|| offload_fix(context, flow, path)).flatten() {
         Some(fix) => {
             let suspect = format!(
                 "Only packets that {near} left to its NIC to segment were lost, so its offload is the suspect."
@@ -186,6 +189,12 @@ fn full_window(flow: &Flow<'_>, timing: &Timing) -> Option<Cost> {
 
 fn slow_server(flow: &Flow<'_>, timing: &Timing) -> Option<Cost> {
     let cost = timing.server_ms.filter(|&cost| cost >= SLOW_END_MS)?;
+    if flow.has_capture() && flow.is_dns() && flow.home_leg(Reply).is_none() {
+        let summary = format!("The answer passed the capture {} after the query.", duration_ms(cost));
+        let fix =
+            Fix::advice("Check the DNS server's load and its upstream servers, and the round trip to it.");
+        return Some((cost, degraded(Cause::Application, None, Some(Reply), summary, fix)));
+    }
     let summary =
         format!("The server took {} to answer. That is normal only for a long poll.", duration_ms(cost));
     let fix = Fix::advice("Find out what the server waits for. The network is not at fault.");

@@ -27,7 +27,9 @@ pub fn verdict(
     let client = request.as_ref().and_then(origin);
     // Between pods another node is the rule. A node that means to probe itself needs to be told.
     let between_hosts = request.as_ref().is_some_and(|trail| {
-        [trail.first(), trail.last()].iter().all(|step| step.event.netns == flow.node(step.node).netns)
+        [trail.first(), trail.last()]
+            .iter()
+            .all(|step| step.event.netns == flow.node(step.node).netns && !flow.is_captured(step))
     });
     let remote =
         client.as_ref().zip(server.as_ref()).filter(|(client, server)| between_hosts && client != server);

@@ -1,5 +1,6 @@
 //! A flow's verdict: its outcome by how far it got, its cause by what `causes` find, and no more than that.
 
+pub mod captured;
 mod degraded;
 mod delivered;
 mod failed;

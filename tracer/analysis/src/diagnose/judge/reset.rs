@@ -11,12 +11,7 @@ use crate::{Command, Fix, Location};
 
 pub fn verdict(context: Context<'_>, flow: &Flow<'_>, reset: &Reset<'_>) -> Verdict {
     let (first, request) = (reset.trail.first(), subject(flow, Direction::Request));
-    let when = match reset.waiting {
-        Waiting::FirstByte => "right after the handshake",
-        Waiting::Request => "while the client waited for its answer",
-        Waiting::Answer => "while the server was answering",
-        Waiting::Nothing => "while no request was waiting",
-    };
+    let when = when(reset.waiting);
     let told = match (first.direction, reset.trail.fate) {
         (Direction::Request, _) => format!("The server got a TCP reset {when}."),
         (Direction::Reply, Fate::Arrived) => format!("The client got a TCP reset {when}."),
@@ -73,4 +68,13 @@ pub fn verdict(context: Context<'_>, flow: &Flow<'_>, reset: &Reset<'_>) -> Verd
         }
     };
     Verdict { direction: Some(Direction::Request), ..verdict }
+}
+
+pub fn when(waiting: Waiting) -> &'static str {
+    match waiting {
+        Waiting::FirstByte => "right after the handshake",
+        Waiting::Request => "while the client waited for its answer",
+        Waiting::Answer => "while the server was answering",
+        Waiting::Nothing => "while no request was waiting",
+    }
 }

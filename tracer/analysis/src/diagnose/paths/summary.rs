@@ -58,7 +58,8 @@ fn median_delay(delays: &[(Time, i64)]) -> Option<i64> {
 
 impl Path {
     fn merged_slices(&self, sender: &RecordedNode, delay_back: Option<i64>) -> Vec<PathSlice> {
-        let width = (sender.until.0 / SLICE_NANOS).div_ceil(MAX_SLICES).max(1);
+        let width =
+            (sender.until.0.saturating_sub(sender.header.ready.0) / SLICE_NANOS).div_ceil(MAX_SLICES).max(1);
         let slices: Vec<(u64, Count)> =
             self.slices.iter().map(|(&index, &count)| (index / width, count)).collect();
         let merge = |parts: &[(u64, Count)]| {

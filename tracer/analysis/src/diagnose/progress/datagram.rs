@@ -7,7 +7,6 @@ use foldhash::{HashMap, HashSet};
 use super::fragments::{self, Incomplete};
 use super::{ANSWER_TIMEOUT, Delivery, Doubt, Failure, Observed, Progress, Silence};
 use crate::diagnose::transit::{Transit, TransitFate};
-use crate::path::DNS_PORT;
 use crate::path::Direction::{Reply, Request};
 use crate::path::{Direction, DropClass, Fate, Fingerprint, Flow, Step, Trail};
 
@@ -60,7 +59,7 @@ pub fn assess<'a>(observed: Observed<'a, '_>) -> Progress<'a> {
     let Some(request) = request else { return Progress::Remnant };
     let sent = due.map(|(_, time)| time).or(request.attempts.last().copied()).unwrap_or_default();
     let waited = flow.node(request.first().node).until.since(sent);
-    let wants_answer = flow.tuple().proto.is_icmp() || is_dns(flow);
+    let wants_answer = flow.tuple().proto.is_icmp() || flow.is_dns();
     // The last of many questions may have been cut off by the trace's end, or its answer by the budget.
     let excused =
         last_reply.is_some() && (waited < ANSWER_TIMEOUT || flow.is_thinned(request.first().node, Reply));
@@ -83,13 +82,9 @@ pub fn assess<'a>(observed: Observed<'a, '_>) -> Progress<'a> {
     }
 }
 
-fn is_dns(flow: &Flow<'_>) -> bool {
-    flow.tuples.iter().any(|tuple| tuple.dport == DNS_PORT)
-}
-
 /// A DNS server took a second or more for its first answer, and by then the client had closed its socket.
 fn answered_too_late<'a>(flow: &'a Flow<'a>, client_leg: usize) -> Option<Progress<'a>> {
-    let server_leg = flow.home_leg(Reply).filter(|_| is_dns(flow))?;
+    let server_leg = flow.home_leg(Reply).filter(|_| flow.is_dns())?;
     let (query, answer) = (flow.on_leg(Request, server_leg).next()?, flow.on_leg(Reply, server_leg).next()?);
     let waited =
         Some(answer.event.time.since(query.event.time)).filter(|&waited| waited >= ANSWER_TIMEOUT)?;

@@ -1,5 +1,6 @@
 //! A flow's packets between nodes: each one that left a node, paired with its arrival on the next.
 
+mod captured;
 mod ip_ids;
 mod visibility;
 
@@ -8,6 +9,7 @@ use std::time::Duration;
 
 use podpath_recording::{Link, Time};
 
+pub use self::captured::{admits, gaps};
 use self::visibility::UnknownReason::Skipped;
 pub use self::visibility::{FarView, LOSS_MARGIN, UnknownReason};
 use super::context::Context;

@@ -1,0 +1,129 @@
+//! What captures add to a report. A capture shows that a packet passed one place, and no more: `order` finds out where
+//! on the way each capture is, `absence` when one proves that a packet never got there, and `judge::captured` gives the
+//! verdict. What a trace has found stands.
+
+pub mod absence;
+mod merge;
+mod order;
+
+use std::time::Duration;
+
+use foldhash::{HashMap, HashSet};
+
+use self::absence::Witnesses;
+use self::order::Orders;
+use super::analysis::{Draft, Legs, one_view_each};
+use super::context::Context;
+use super::judge::captured::Captured;
+use super::paths::PathTable;
+use super::timing::Timing;
+use super::transit::Transits;
+use super::{FlowReport, Outcome, describe};
+use crate::kubernetes::Objects;
+use crate::path::{Clocks, Flow, Recorded, RecordedNode};
+use crate::prose::{counted, number};
+
+/// A flow that begins this soon before a capture's last packet may have been cut off by the capture's end.
+const LAST_MOMENT: Duration = Duration::from_millis(100);
+
+/// `draft` has what the traces alone show.
+pub fn add(draft: &mut Draft, nodes: &[RecordedNode], connections: &[Legs<'_>], objects: &Objects) {
+    let with_capture =
+        || connections.iter().enumerate().filter_map(|(index, legs)| Some((index, views(nodes, legs)?)));
+    let shared = || with_capture().filter(|(_, legs)| legs.len() > 1).map(|(_, legs)| legs);
+
+    let mut orders = Orders::new(objects);
+    shared().filter_map(|legs| Flow::new(nodes, &legs)).for_each(|flow| orders.learn(&flow));
+    let arranged = |legs: &Legs<'_>| {
+        let mut flow = Flow::new(nodes, legs)?;
+        let is_by_clocks = orders.arrange(&mut flow);
+        Some((flow, is_by_clocks))
+    };
+    let (mut clocks, mut witnesses) = (Clocks::default(), Witnesses::default());
+    for legs in shared() {
+        let Some((flow, is_by_clocks)) = arranged(&legs) else { continue };
+        if clocks.wants(&legs) {
+            clocks.learn(&flow);
+        }
+        if !is_by_clocks {
+            witnesses.learn(&flow);
+        }
+    }
+    clocks.settle(nodes);
+
+    let context = Context {
+        nodes,
+        clocks: &clocks,
+        objects,
+        rulesets: &Default::default(),
+        trials: &Default::default(),
+        paths: &Default::default(),
+        needs_paths: &Default::default(),
+    };
+    let traced: HashMap<usize, usize> =
+        draft.flows.iter().enumerate().map(|(at, &(index, _))| (index, at)).collect();
+    let (mut paths, mut cut_off) = (PathTable::default(), Vec::new());
+    for (index, legs) in with_capture() {
+        let Some((flow, is_by_clocks)) = arranged(&legs) else { continue };
+        let transits = Transits::with_captures(&flow);
+        paths.add(&flow, &transits);
+        let timing = Timing::of(&flow, &transits);
+        let captured = Captured {
+            context,
+            flow: &flow,
+            transits: &transits,
+            timing: &timing,
+            witnesses: &witnesses,
+            is_by_clocks,
+        };
+        let judged = captured.judge().and_then(|it| describe::judged(context, &flow, it, timing.clone()));
+        match (judged, traced.get(&index)) {
+            (Some(report), Some(&at)) => merge::into(&mut draft.flows[at].1, report, nodes),
+            (Some(report), None) if is_cut_off(&flow, &report) => cut_off.push((index, report)),
+            (report, _) => draft.flows.extend(report.map(|report| (index, report))),
+        }
+    }
+    add_unless_usual(draft, cut_off);
+    paths.settle();
+    draft.paths.extend(paths.reports(nodes));
+}
+
+/// One leg for each node, where a trace goes before a capture of the same name. None if no capture is left.
+fn views<'a>(nodes: &[RecordedNode], legs: &Legs<'a>) -> Option<Legs<'a>> {
+    let of_legs = || legs.iter().map(|(id, _)| &nodes[id.0]);
+    let is_outdone = |node: &RecordedNode| {
+        node.is_capture() && of_legs().any(|other| !other.is_capture() && other.name == node.name)
+    };
+    let views =
+        one_view_each(nodes, legs.iter().filter(|(id, _)| !is_outdone(&nodes[id.0])).copied().collect());
+    views.iter().any(|(id, _)| nodes[id.0].is_capture()).then_some(views)
+}
+
+fn is_cut_off(flow: &Flow<'_>, report: &FlowReport) -> bool {
+    report.verdict.outcome == Outcome::Unknown
+        && flow.legs().all(|leg| flow.node(leg[0].node).until.since(leg[0].event.time) < LAST_MOMENT)
+}
+
+/// A busy capture always ends in the middle of something. But a capture ends with its last packet, so a flow there may
+/// also have waited for long. It is left out only if its target has answered other flows.
+fn add_unless_usual(draft: &mut Draft, mut cut_off: Vec<(usize, FlowReport)>) {
+    let delivered = draft.flows.iter().filter(|(_, flow)| flow.verdict.outcome == Outcome::Delivered);
+    let target = |flow: &FlowReport| (flow.tuples[0].proto, flow.dst, flow.dport);
+    let answering: HashSet<_> = delivered.map(|(_, flow)| target(flow)).collect();
+    cut_off.retain(|(_, flow)| !answering.contains(&target(flow)));
+    draft.flows.append(&mut cut_off);
+}
+
+/// A warning if a capture has more flows than were kept.
+pub fn left_out(Recorded { label, node, legs }: &Recorded) -> Option<String> {
+    (node.left_out.flows > 0).then(|| {
+        format!(
+            "{label} has more flows than podpath keeps. It kept {}, with every kind of trouble among them, and left out \
+             {} like those, {} of them with a reset, an ICMP error or a retransmission. The report counts only the flows \
+             that were kept; to see all of one host or port, filter the file with `tcpdump -r FILE -w NEW.pcap FILTER`",
+            counted(legs.len() as u64, "flow"),
+            number(node.left_out.flows),
+            number(node.left_out.suffered),
+        )
+    })
+}
