@@ -3,6 +3,7 @@
 pub mod load;
 pub mod objects;
 pub mod pair;
+pub mod pcap;
 pub mod readme;
 mod schema;
 pub mod surroundings;

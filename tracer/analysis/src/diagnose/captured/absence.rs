@@ -143,7 +143,7 @@ fn doubt_during(capture: &RecordedNode, leg: Option<&[Step]>, from: Time, to: Ti
 fn last_sighting(leg: &[Step], direction: Direction) -> Option<&Step> {
     let mut own = leg.iter().filter(|step| step.direction == direction && step.packet.error().is_none());
     let first = own.clone().next()?;
-    own.rfind(|step| step.packet.body == first.packet.body)
+    own.rfind(|step| step.packet.body == first.packet.body && !step.is_drop() && !step.is_hook())
 }
 
 /// The packet of this direction that shows the most about the filter.

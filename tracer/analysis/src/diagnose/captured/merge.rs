@@ -1,6 +1,6 @@
 //! A flow that both a trace and a capture have. A cause that the trace found stands, and the capture adds its hops.
 
-use crate::diagnose::{Cause, FlowReport, HopReport, Outcome, Remark};
+use crate::diagnose::{Cause, FlowReport, HopEvent, HopReport, Outcome, Remark};
 use crate::path::RecordedNode;
 
 /// `traced` is what the traces alone show, and `joint` what all legs show without the nodes' drops and rules.
@@ -10,9 +10,11 @@ pub fn into(traced: &mut FlowReport, mut joint: FlowReport, nodes: &[RecordedNod
     let last = joint.hops.iter().rfind(|hop| Some(hop.direction) == direction);
     let ends_in_capture = last.filter(|hop| is_captured(hop)).map(|hop| hop.node.clone());
     if says_more(&joint, traced, ends_in_capture.is_some()) {
-        joint.verdict.steering = traced.verdict.steering.clone();
-        *traced = joint;
-        return;
+        return replace(traced, joint);
+    }
+    let (own, other) = (&mut traced.verdict, &joint.verdict);
+    if own.outcome == other.outcome && own.node.is_none() && own.edge.is_none() && other.node.is_some() {
+        (own.node, own.capture) = (other.node.clone(), other.capture.clone());
     }
     // Both must have followed the same packets.
     let key = |hop: &HopReport| {
@@ -34,6 +36,29 @@ pub fn into(traced: &mut FlowReport, mut joint: FlowReport, nodes: &[RecordedNod
             verdict.node = Some(capture);
         }
     }
+}
+
+/// Whether the traces lost sight of a packet as it left a node, and suspect nothing.
+pub fn is_open(flow: &FlowReport) -> bool {
+    let last = flow.hops.iter().rfind(|hop| Some(hop.direction) == flow.verdict.direction);
+    (flow.verdict.outcome, flow.verdict.cause) == (Outcome::Unknown, None)
+        && last.is_some_and(|hop| hop.event == HopEvent::Out)
+}
+
+/// For an [open](is_open) flow that no capture has.
+pub fn absence(traced: &mut FlowReport, joint: Option<FlowReport>) {
+    match joint.filter(|it| it.verdict.outcome == Outcome::Lost && it.verdict.capture.is_some()) {
+        Some(joint) => replace(traced, joint),
+        None => traced.verdict.why.push(
+            "No capture has this flow. That proves nothing, because a filter may have left it out."
+                .to_owned(),
+        ),
+    }
+}
+
+fn replace(traced: &mut FlowReport, mut joint: FlowReport) {
+    joint.verdict.steering = traced.verdict.steering.clone();
+    *traced = joint;
 }
 
 fn says_more(joint: &FlowReport, traced: &FlowReport, ends_in_capture: bool) -> bool {

@@ -63,24 +63,30 @@ pub fn add(draft: &mut Draft, nodes: &[RecordedNode], connections: &[Legs<'_>], 
     let traced: HashMap<usize, usize> =
         draft.flows.iter().enumerate().map(|(at, &(index, _))| (index, at)).collect();
     let (mut paths, mut cut_off) = (PathTable::default(), Vec::new());
+    let judge = |legs: &Legs<'_>, paths: &mut PathTable| {
+        let (flow, is_by_clocks) = arranged(legs)?;
+        let transits = &Transits::with_captures(&flow);
+        paths.add(&flow, transits);
+        let timing = &Timing::of(&flow, transits);
+        let captured =
+            Captured { context, flow: &flow, transits, timing, witnesses: &witnesses, is_by_clocks };
+        let report = describe::judged(context, &flow, captured.judge()?, timing.clone())?;
+        Some((is_cut_off(&flow, &report), report))
+    };
+    // A packet that left a traced node is also missed where no capture has anything of its flow.
+    for (index, traced) in draft.flows.iter_mut().filter(|(_, flow)| merge::is_open(flow)) {
+        let legs = &connections[*index];
+        if legs.iter().all(|(id, _)| !nodes[id.0].is_capture()) {
+            let joint = judge(&one_view_each(nodes, legs.clone()), &mut paths);
+            merge::absence(traced, joint.map(|(_, report)| report));
+        }
+    }
     for (index, legs) in with_capture() {
-        let Some((flow, is_by_clocks)) = arranged(&legs) else { continue };
-        let transits = Transits::with_captures(&flow);
-        paths.add(&flow, &transits);
-        let timing = Timing::of(&flow, &transits);
-        let captured = Captured {
-            context,
-            flow: &flow,
-            transits: &transits,
-            timing: &timing,
-            witnesses: &witnesses,
-            is_by_clocks,
-        };
-        let judged = captured.judge().and_then(|it| describe::judged(context, &flow, it, timing.clone()));
-        match (judged, traced.get(&index)) {
-            (Some(report), Some(&at)) => merge::into(&mut draft.flows[at].1, report, nodes),
-            (Some(report), None) if is_cut_off(&flow, &report) => cut_off.push((index, report)),
-            (report, _) => draft.flows.extend(report.map(|report| (index, report))),
+        match (judge(&legs, &mut paths), traced.get(&index)) {
+            (Some((_, report)), Some(&at)) => merge::into(&mut draft.flows[at].1, report, nodes),
+            (Some((true, report)), None) => cut_off.push((index, report)),
+            (Some((false, report)), None) => draft.flows.push((index, report)),
+            (None, _) => {}
         }
     }
     add_unless_usual(draft, cut_off);

@@ -41,7 +41,8 @@ impl<'a> Captured<'a> {
             self.flow.legs_toward(Reply).into_iter().map(|leg| &leg[0]).filter(|it| self.flow.is_captured(it))
         };
         let named = captures().find(|step| verdict.node.as_deref() == Some(self.name(step)));
-        verdict.capture = named.or_else(|| captures().next()).map(|step| self.name(step).to_owned());
+        let nearest = named.or_else(|| captures().next()).map(|step| self.name(step).to_owned());
+        verdict.capture = verdict.capture.take().or(nearest);
         let has_several = trails.iter().flatten().any(|trail| trail.first().leg != trail.last().leg);
         if self.is_by_clocks && has_several && verdict.outcome != Outcome::Delivered {
             verdict.evidence = Evidence::Inferred;
@@ -71,21 +72,19 @@ impl<'a> Captured<'a> {
         [Request, Reply].map(|direction| Trail::typical(self.flow, direction))
     }
 
-    /// The place that saw an answer first, if that is on the server's side: no router lies between it and whoever
-    /// answered, and the client is further away.
+    /// The place that saw an answer first, if that is on the server's side: the answer has passed no router but its own
+    /// node, and the client is further away.
     fn servers_side(self, answer: &Trail<'_>) -> Option<String> {
         let first = answer.first();
-        let is_unrouted =
-            |step: &Step| INITIAL_TTLS.contains(&step.packet.ttls().1.unwrap_or(step.packet.ttl));
-        let request = self.flow.on_leg(Request, first.leg).next();
-        let is_beyond_client = self.flow.first_leg(Request) != Some(first.leg)
+        // A node routes its pods' packets once, and a tunnel's packets not at all.
+        let is_far = |step: &Step| match step.packet.ttls() {
+            (_, Some(outer)) => !INITIAL_TTLS.contains(&outer),
+            (ttl, None) => !INITIAL_TTLS.iter().any(|initial| (initial - 1..=*initial).contains(&ttl)),
+        };
+        let is_beyond_client = self.flow.first_leg(Request).is_some_and(|leg| leg != first.leg)
             || first.event.kind == EventKind::Transmit
-            || request.is_some_and(|step| !is_unrouted(step));
-        // A node routes its pods' packets once.
-        let is_from_pod =
-            first.packet.tunnel.is_none() && INITIAL_TTLS.contains(&first.packet.ttl.wrapping_add(1));
-        let is_near = is_unrouted(first) || (is_from_pod && self.flow.first_leg(Request) != Some(first.leg));
-        (is_near && is_beyond_client).then(|| self.name(first).to_owned())
+            || self.flow.on_leg(Request, first.leg).next().is_some_and(is_far);
+        (is_beyond_client && !is_far(first)).then(|| self.name(first).to_owned())
     }
 
     fn delivered(self, delivery: &Delivery<'_>) -> Judgement<'a> {

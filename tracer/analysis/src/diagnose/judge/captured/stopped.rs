@@ -4,14 +4,17 @@ use super::{Captured, Judgement, subject};
 use crate::diagnose::captured::absence::Absence;
 use crate::diagnose::{Cause, Evidence, Outcome, Verdict, words};
 use crate::path::Direction::{Reply, Request};
-use crate::path::{Direction, IcmpErrorKind, Step, Trail};
+use crate::path::{Direction, Fate, IcmpErrorKind, Step, Trail};
 use crate::{Fix, prose};
 
 impl<'a> Captured<'a> {
     pub(super) fn stopped(self, direction: Direction, trail: Trail<'a>) -> Judgement<'a> {
         let (last, subject) = (trail.last(), subject(self.flow, direction));
         let copies = trail.hops.iter().map(|hop| hop.count).max().unwrap_or(1);
-        let absence = self.witnesses.absence(&self.context, self.flow, &trail).filter(|_| !self.is_by_clocks);
+        let absence = self
+            .witnesses
+            .absence(&self.context, self.flow, &trail)
+            .filter(|_| !self.is_by_clocks && trail.fate == Fate::Left);
         // TCP sends a lost packet again, and a capture may miss a single one.
         let has_failed = copies > 1 || last.packet.seq().is_none();
         let mut verdict = match absence {
@@ -51,6 +54,7 @@ impl<'a> Captured<'a> {
              what {far} does before its own."
         );
         Verdict {
+            capture: (!self.flow.is_captured(last) && is_capture).then(|| far.to_owned()),
             why: vec![proof],
             fix: Some(Fix::next_step(advice)),
             ..Verdict::new(Outcome::Lost, Evidence::Inferred, summary)

@@ -96,7 +96,13 @@ impl<'a> Captured<'a> {
                 let told =
                     format!("A TCP reset is in {}, sent {}.", self.place(first), reset::when(cut.waiting));
                 let source = "It has the server's address. A capture does not show whether the server sent it, or something on the way.";
-                Verdict { node: self.servers_side(&cut.trail), why: vec![told, source.to_owned()], ..verdict }
+                Verdict {
+                    node: Trail::typical(self.flow, Reply)
+                        .filter(|usual| usual.first().leg == first.leg)
+                        .and_then(|usual| self.servers_side(&usual)),
+                    why: vec![told, source.to_owned()],
+                    ..verdict
+                }
             }
             (None, _) => reset::verdict(self.context, self.flow, &cut),
         };
