@@ -170,3 +170,21 @@ fn a_flood_of_flows_hides_no_other() -> Result<()> {
     assert_eq!(counts[0].parse::<u32>()? + counts[1].parse::<u32>()?, 51_001);
     Ok(())
 }
+
+#[test]
+fn a_capture_that_ends_while_an_end_waits_is_no_delivery() -> Result<()> {
+    let mut waiting = Connection::new(1, 80);
+    let mut frames = waiting.open();
+    frames.push(waiting.send(false, ACK, 0));
+    assert_eq!(brief(flow(&report_on(&[("node", frames)])?, waiting.sport)), "unknown - node");
+
+    // The full segment of an answer never gets here, and its short last one does.
+    let mut holed = Connection::new(2, 80);
+    let mut frames = holed.open();
+    frames.push(holed.send(false, ACK, 0));
+    let (time, asks_again) = holed.send(true, ACK, 0);
+    frames.extend([holed.answer(2000).remove(1), (time + 1000, asks_again)]);
+    frames.extend(Connection::new(40_000, 443).whole(100));
+    assert_eq!(brief(flow(&report_on(&[("node", frames)])?, holed.sport)), "unknown - node");
+    Ok(())
+}

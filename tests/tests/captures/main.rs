@@ -4,6 +4,7 @@
 mod bad_input;
 mod crafted;
 mod formats;
+mod offload;
 mod outputs;
 mod session;
 mod tcpdump;

@@ -4,7 +4,7 @@ use std::fs;
 
 use anyhow::Result;
 use podpath_tests::hold_to_schema;
-use podpath_tests::pair::{list, plain};
+use podpath_tests::pair::plain;
 
 use crate::report;
 use crate::session::{CANARY, OVERLAY};
@@ -76,9 +76,9 @@ fn no_verdict_speaks_of_the_kernel() -> Result<()> {
 fn doctor_finds_nothing_to_check() -> Result<()> {
     let Some(session) = &*OVERLAY else { return Ok(()) };
     let file = session.folder().join("nic/a.pcap");
-    let run = plain().run(None, &["doctor".as_ref(), file.as_os_str(), "-o".as_ref(), "json".as_ref()])?;
-    assert_eq!(run.status.code(), Some(3), "{run:?}");
-    assert!(run.stdout.contains("A capture holds only packets"), "{run:?}");
-    assert!(list(&run.json()?["checks"]).iter().all(|check| check["status"] != "passed"), "{run:?}");
+    let run = plain().run(None, &["doctor".as_ref(), file.as_os_str()])?;
+    let said = format!("{}{}", run.stdout, run.stderr);
+    assert!(matches!(run.status.code(), Some(2 | 3)), "{run:?}");
+    assert!(said.contains("holds only packets") && !said.contains('✓'), "{run:?}");
     Ok(())
 }

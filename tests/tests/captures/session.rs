@@ -58,16 +58,21 @@ pub static OVERLAY: LazyLock<Option<Session>> =
 pub static ROUTED: LazyLock<Option<Session>> =
     LazyLock::new(|| Session::if_possible("routed", Wiring::DIRECT));
 
+/// Says so if the tests cannot run here.
+pub fn can_run() -> bool {
+    let has_tools = ["tcpdump", "tshark", "editcap", "mergecap", "dumpcap"]
+        .iter()
+        .all(|tool| Path::new("/usr/bin").join(tool).exists());
+    if !has_tools || !nix::unistd::geteuid().is_root() || !Path::new("/dev/net/tun").exists() {
+        podpath_tests::skip("root, /dev/net/tun, tcpdump and tshark");
+        return false;
+    }
+    true
+}
+
 impl Session {
     fn if_possible(name: &str, wiring: Wiring) -> Option<Self> {
-        let has_tools = ["tcpdump", "tshark", "editcap", "mergecap", "dumpcap"]
-            .iter()
-            .all(|tool| Path::new("/usr/bin").join(tool).exists());
-        if !has_tools || !nix::unistd::geteuid().is_root() || !Path::new("/dev/net/tun").exists() {
-            podpath_tests::skip("root, /dev/net/tun, tcpdump and tshark");
-            return None;
-        }
-        Some(Self::capture(name, wiring).expect("the lab's captures"))
+        can_run().then(|| Self::capture(name, wiring).expect("the lab's captures"))
     }
 
     pub fn folder(&self) -> &Path {

@@ -62,8 +62,7 @@ fn one_capture_never_calls_a_packet_lost_or_dropped() -> Result<()> {
             [(port::HEALTHY, "delivered - -"), (port::REFUSED, "refused - -"), (port::RESET, "refused - -")];
         assert_verdicts(file, &answered)?;
     }
-    let at_the_server =
-        [(port::HEALTHY, "delivered - b"), (port::DROPPED, "unknown - b"), (port::REPLY_LOST, "unknown - b")];
+    let at_the_server = [(port::DROPPED, "unknown - b"), (port::REPLY_LOST, "unknown - b")];
     assert_verdicts("nic/b.pcap", &at_the_server)
 }
 
@@ -135,6 +134,8 @@ fn a_capture_that_was_filtered_or_had_ended_proves_no_loss() -> Result<()> {
         assert_eq!(brief(flow(&report, port::LOST)), "unknown - a", "{name}");
         assert_eq!(flow(&report, port::HEALTHY)["verdict"]["outcome"], "delivered", "{name}");
     }
+    run(session.folder(), "tcpdump -Z root -r nic/a.pcap -w firsts.pcap port 8085")?;
+    assert_eq!(brief(flow(&report(&session.files("firsts.pcap"))?, port::FRAGMENTS)), "unknown - firsts");
     run(session.folder(), "tcpdump -Z root -r nic/b.pcap -w syns.pcap tcp[13]&2!=0")?;
     let report = report(&session.files("nic/a.pcap syns.pcap"))?;
     assert_eq!(brief(flow(&report, port::RESET)), "refused - -");

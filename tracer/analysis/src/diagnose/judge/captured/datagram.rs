@@ -19,6 +19,9 @@ impl<'a> Captured<'a> {
             let direction = if flow.first_leg(Reply).is_some() { Reply } else { Request };
             return Some(self.stopped(direction, self.last_trail(direction)?));
         };
+        if self.lacks_fragments(answer) {
+            return self.in_part(answer);
+        }
         // Of the requests since the last answer, the latest that had time to get one.
         let until = flow.node(answer.node).until;
         let is_overdue = |step: &&Step| {
@@ -29,6 +32,30 @@ impl<'a> Captured<'a> {
             Some(request) => self.overdue(request),
             None => Some(self.delivered(&Delivery::default())),
         }
+    }
+
+    /// Whether this is a first fragment, and its leg does not have all the others.
+    fn lacks_fragments(self, first: &Step) -> bool {
+        let Some(own) = first.packet.fragment else { return false };
+        let here = self
+            .flow
+            .fragments
+            .iter()
+            .filter(|step| (step.leg, step.direction) == (first.leg, first.direction));
+        let mut parts: Vec<_> =
+            here.filter_map(|step| step.packet.fragment).filter(|part| part.id == own.id).collect();
+        parts.sort_unstable_by_key(|part| part.offset);
+        let reach = parts
+            .iter()
+            .try_fold(own.bytes, |end, part| (part.offset <= end).then(|| end.max(part.offset + part.bytes)));
+        reach.is_none() || !parts.iter().any(|part| part.is_last)
+    }
+
+    fn in_part(self, answer: &Step) -> Option<Judgement<'a>> {
+        let what = format!("is in fragments, and not all of them are in {}", self.place(answer));
+        let why = "The others were lost before that place, or the filter left them out: a filter on a port matches only the first.";
+        let advice = "Capture again at both ends, with a filter on the hosts alone.";
+        Some(self.unknown(self.trail_of(answer)?, &what, why, advice))
     }
 
     /// A place further on may have the answer.

@@ -1,8 +1,10 @@
 //! The verdict on a flow that a capture has. It names the last place that saw a packet, and never a drop or a rule.
 
 mod datagram;
+mod one_direction;
 mod stopped;
 mod tcp;
+mod waiting;
 
 use podpath_recording::{EventKind, Proto};
 
@@ -104,6 +106,28 @@ impl<'a> Captured<'a> {
         judgement.verdict.evidence = Evidence::Inferred;
         judgement.verdict.why.push(why.to_owned());
         judgement
+    }
+
+    /// A healthy flow and a failed one could both look like this. `what` is said of the trail's packet.
+    fn unknown(self, trail: Trail<'a>, what: &str, why: &str, advice: &str) -> Judgement<'a> {
+        let last = trail.last();
+        let summary = format!("{} {what}.", subject(self.flow, last.direction));
+        let verdict = Verdict {
+            node: Some(self.name(last).to_owned()),
+            direction: Some(last.direction),
+            why: vec![why.to_owned()],
+            fix: Some(Fix::next_step(advice)),
+            ..Verdict::new(Outcome::Unknown, Evidence::Observed, summary)
+        };
+        Judgement { verdict, trails: self.with_request(trail) }
+    }
+
+    /// A reply's trail comes after a request's.
+    fn with_request(self, trail: Trail<'a>) -> [Option<Trail<'a>>; 2] {
+        match trail.last().direction {
+            Request => [Some(trail), None],
+            Reply => [Trail::typical(self.flow, Request), Some(trail)],
+        }
     }
 
     /// `refusal` is the trail of a reset or an ICMP error.

@@ -3,7 +3,6 @@
 use super::{Captured, Judgement, subject};
 use crate::diagnose::captured::absence::Absence;
 use crate::diagnose::{Cause, Evidence, Outcome, Verdict, words};
-use crate::path::Direction::{Reply, Request};
 use crate::path::{Direction, Fate, IcmpErrorKind, Step, Trail};
 use crate::{Fix, prose};
 
@@ -29,11 +28,7 @@ impl<'a> Captured<'a> {
         self.add_error(last, &mut verdict);
         let verdict =
             Verdict { node: Some(self.name(last).to_owned()), direction: Some(direction), ..verdict };
-        let trails = match direction {
-            Request => [Some(trail), None],
-            Reply => [Trail::typical(self.flow, Request), Some(trail)],
-        };
-        Judgement { verdict, trails }
+        Judgement { verdict, trails: self.with_request(trail) }
     }
 
     fn lost(self, last: &Step, subject: &str, far: &str, is_capture: bool) -> Verdict {

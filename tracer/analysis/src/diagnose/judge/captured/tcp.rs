@@ -7,11 +7,10 @@ use super::{Captured, Judgement, subject};
 use crate::diagnose::captured::absence::before_reset;
 use crate::diagnose::causes::reset::by_middlebox;
 use crate::diagnose::judge::{reset, unclear, with_finding};
-use crate::diagnose::progress::{self, Failure, Observed, Progress, Reset, Resetter, Silence};
-use crate::diagnose::{Cause, Evidence, Outcome, Verdict, words};
+use crate::diagnose::progress::{self, Failure, Observed, Progress, Reset, Resetter};
+use crate::diagnose::{Evidence, Outcome, Verdict};
 use crate::path::Direction::{Reply, Request};
-use crate::path::{Direction, Fingerprint, Step, TIMER_PAUSE, TcpFlags, Trail, seq_after};
-use crate::{Finding, Fix};
+use crate::path::{Fingerprint, Step, TIMER_PAUSE, TcpFlags, Trail};
 
 /// Linux sends a SYN or a SYN-ACK again within this time.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_millis(1500);
@@ -28,7 +27,9 @@ impl<'a> Captured<'a> {
         Some(
             match progress::assess(Observed { context, flow, transits: self.transits, confirm: &|_| None }) {
                 Progress::Remnant => return None,
-                Progress::Delivered(delivery) => self.delivered(&delivery),
+                Progress::Delivered(delivery) => {
+                    self.unfinished().unwrap_or_else(|| self.delivered(&delivery))
+                }
                 Progress::Failed(failure) => self.failed(failure),
                 Progress::Reset(reset) => self.reset(reset),
                 Progress::Silent { trail, waited, silence } => self.silent(trail, waited, silence),
@@ -114,111 +115,12 @@ impl<'a> Captured<'a> {
     }
 
     /// The trail of this very reset. Where it was first seen, it was no later than here.
-    fn first_copy(self, got: &Step) -> Option<Trail<'a>> {
+    pub(super) fn first_copy(self, got: &Step) -> Option<Trail<'a>> {
         let moment = |step: &Step| self.context.at(got.node, super::super::moment(step)).time;
         Trail::earliest(self.flow, got.direction, |step| {
             (Fingerprint::of(&step.packet), step.packet.body)
                 == (Fingerprint::of(&got.packet), got.packet.body)
                 && moment(step) <= got.event.time.plus(TIMER_PAUSE)
         })
-    }
-
-    /// The server acknowledged the request, and the client gave up. The server's later packets tell by their sequence
-    /// numbers whether it had sent an answer that no capture has.
-    fn silent(self, trail: Trail<'a>, waited: Duration, silence: Silence) -> Judgement<'a> {
-        let (request, subject) = (trail.last(), subject(self.flow, Request));
-        let leg = self.flow.first_leg(Reply).unwrap_or(request.leg);
-        let began = self.flow.on_leg(Request, leg).find(|step| step.packet.body == request.packet.body);
-        let is_late =
-            |step: &&Step| began.is_some_and(|it| step.event.time.since(it.event.time) >= waited / 2);
-        let position = self.flow.on_leg(Reply, leg).find(is_late).and_then(|step| step.packet.seq());
-        let has_sent = position.zip(request.packet.ack()).map(|(seq, known)| seq_after(seq, known));
-        let gave_up = format!(
-            "The server acknowledged the client's data. The client gave up after {}.",
-            words::seconds(waited)
-        );
-        let reply = Trail::typical(self.flow, Reply);
-        let node = reply.as_ref().and_then(|reply| self.servers_side(reply));
-        let verdict = match has_sent {
-            Some(true) if silence != Silence::NotReading => {
-                let summary = format!(
-                    "{subject} was answered, but the answer is not in {}.",
-                    self.place(began.unwrap_or(request))
-                );
-                let why = "The server's later packets show that it sent data. That was lost before this place, or the capture left it out.";
-                Verdict {
-                    direction: Some(Reply),
-                    why: vec![gave_up, why.to_owned()],
-                    fix: Some(self.trace_next("Trace the server's node.", request.outermost().dst, request)),
-                    ..Verdict::new(Outcome::Unknown, Evidence::Inferred, summary)
-                }
-            }
-            None if silence != Silence::NotReading => Verdict {
-                node,
-                why: vec![
-                    gave_up,
-                    "The server sent no answer, or its answer was lost before the capture.".to_owned(),
-                ],
-                fix: Some(Fix::next_step("Read the server's log, and capture or trace on its node.")),
-                ..Verdict::new(Outcome::Unanswered, Evidence::Inferred, format!("{subject} went unanswered."))
-            },
-            _ => {
-                let what = match silence {
-                    Silence::NotReading => {
-                        "the server stopped reading the client's data, and its receive window stayed full"
-                    }
-                    _ => {
-                        "the server took the client's data, and by its sequence numbers sent no answer in time"
-                    }
-                };
-                let finding = Finding::new(Cause::Application, Evidence::Observed, what)
-                    .because(gave_up)
-                    .fix_advice("Check the server process: its logs, and what it is waiting for.");
-                let summary = format!("{subject} went unanswered{}.", finding.what.suffix());
-                Verdict { node, ..with_finding(Outcome::Unanswered, summary, finding) }
-            }
-        };
-        Judgement { verdict, trails: [Some(trail), reply] }
-    }
-
-    /// The filter or the routing left out the other direction, or nothing comes back any more.
-    fn one_direction(self, direction: Direction, leg: usize) -> Option<Judgement<'a>> {
-        let own = || self.flow.on_leg(direction, leg);
-        if let Some(trail) = self.unacknowledged(direction, leg) {
-            return Some(self.stopped(direction, trail));
-        }
-        let reset = own().find(|step| step.packet.is_reset()).filter(|_| direction == Reply);
-        // A reset that answers a SYN has the sequence number 0.
-        if let Some(reset) =
-            reset.filter(|step| step.packet.seq() == Some(0) && step.packet.flags().has(TcpFlags::ACK))
-        {
-            return Some(self.refused(None, self.first_copy(reset)?));
-        }
-        let first_ack = own().find_map(|step| step.packet.ack());
-        let got_data = own()
-            .filter_map(|step| step.packet.ack())
-            .any(|ack| first_ack.is_some_and(|first| seq_after(ack, first.wrapping_add(1))));
-        let has_data = own().any(|step| step.packet.payload > 0);
-        if reset.is_none() && if direction == Request { got_data } else { has_data } {
-            return Some(self.delivered_because(match direction {
-                Request => "The capture has only the client's packets. They acknowledge the server's answer.",
-                Reply => "The capture has only the server's packets, with its answer.",
-            }));
-        }
-        let last = reset.or_else(|| own().rfind(|step| step.packet.content().is_some()))?;
-        let trail = Trail::of(self.flow, direction, |step| step.packet.body == last.packet.body)?;
-        Some(self.stopped(direction, trail))
-    }
-
-    /// The last data, if a timer sent it again and its sender did not get on after that.
-    fn unacknowledged(self, direction: Direction, leg: usize) -> Option<Trail<'a>> {
-        let own = || self.flow.on_leg(direction, leg);
-        let last = own().rfind(|step| step.packet.content().is_some())?;
-        let (seq, _) = last.packet.content()?;
-        own()
-            .find(|step| step.packet.carries(seq) && last.event.time.since(step.event.time) > TIMER_PAUSE)?;
-        let got_on =
-            own().any(|step| step.event.time > last.event.time && step.packet.ack() != last.packet.ack());
-        Trail::of(self.flow, direction, |step| step.packet.carries(seq)).filter(|_| !got_on)
     }
 }
