@@ -99,7 +99,8 @@ fn no_mutation_makes_podpath_panic() -> Result<()> {
             }
             fs::write(folder.path().join(name), bytes)?;
         }
-        let run = plain().report(&[folder.path().into()], None, &[])?;
+        let format = ["text", "json", "html", "pcapng"][round as usize % 4];
+        let run = plain().report(&[folder.path().into()], None, &["-o", format])?;
         assert!(
             matches!(run.status.code(), Some(0..=3)) && !run.stderr.contains("panicked"),
             "round {round}: {run:?}"

@@ -3,6 +3,7 @@
 //! A [`Tracker`] sorts one node's events into [`Leg`]s: a connection as that node saw it. [`join`] finds the legs
 //! that belong together, a [`Flow`] holds their steps, and a [`Trail`] is the way that one packet took.
 
+mod arranged;
 mod blind_spans;
 mod captured;
 mod clock;

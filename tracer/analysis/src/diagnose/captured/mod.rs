@@ -124,9 +124,9 @@ fn add_unless_usual(draft: &mut Draft, mut cut_off: Vec<(usize, FlowReport)>) {
 pub fn left_out(Recorded { label, node, legs }: &Recorded) -> Option<String> {
     (node.left_out.flows > 0).then(|| {
         format!(
-            "{label} has more flows than podpath keeps. It kept {}, with every kind of trouble among them, and left out \
-             {} like those, {} of them with a reset, an ICMP error or a retransmission. The report counts only the flows \
-             that were kept; to see all of one host or port, filter the file with `tcpdump -r FILE -w NEW.pcap FILTER`",
+            "{label} has more flows than fit in memory. podpath kept {}, and left out {} that are like those. {} of \
+             the latter had a reset, an ICMP error or a retransmission. The report counts only the flows that were kept; \
+             to see all of one host or port, filter the file with `tcpdump -r FILE -w NEW.pcap FILTER`",
             counted(legs.len() as u64, "flow"),
             number(node.left_out.flows),
             number(node.left_out.suffered),

@@ -27,11 +27,14 @@ impl<'a> Captured<'a> {
         let is_overdue = |step: &&Step| {
             step.event.time > answer.event.time && until.since(step.event.time) >= ANSWER_TIMEOUT
         };
-        let wants_answer = flow.tuple().proto.is_icmp() || flow.is_dns();
-        match flow.on_leg(Request, leg).rfind(is_overdue).filter(|_| wants_answer) {
+        match flow.on_leg(Request, leg).rfind(is_overdue).filter(|_| self.wants_answer()) {
             Some(request) => self.overdue(request),
             None => Some(self.delivered(&Delivery::default())),
         }
+    }
+
+    pub(super) fn wants_answer(self) -> bool {
+        self.flow.tuple().proto.is_icmp() || self.flow.is_dns()
     }
 
     /// Whether this is a first fragment, and its leg does not have all the others.

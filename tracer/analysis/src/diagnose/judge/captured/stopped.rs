@@ -2,6 +2,7 @@
 
 use super::{Captured, Judgement, subject};
 use crate::diagnose::captured::absence::Absence;
+use crate::diagnose::progress::ANSWER_TIMEOUT;
 use crate::diagnose::{Cause, Evidence, Outcome, Verdict, words};
 use crate::path::{Direction, Fate, IcmpErrorKind, Step, Trail};
 use crate::{Fix, prose};
@@ -14,8 +15,11 @@ impl<'a> Captured<'a> {
             .witnesses
             .absence(&self.context, self.flow, &trail)
             .filter(|_| !self.is_by_clocks && trail.fate == Fate::Left);
-        // TCP sends a lost packet again, and a capture may miss a single one.
-        let has_failed = copies > 1 || last.packet.seq().is_none();
+        // A capture may miss a packet without saying so. So the ends must show that something is missing, or much must be.
+        let has_failed = match last.packet.seq() {
+            Some(_) => copies > 1,
+            None => self.wants_answer() || !self.arrived_just_before(last),
+        };
         let mut verdict = match absence {
             Some(Absence { place, doubt: None }) if has_failed => {
                 self.lost(last, &subject, &place.name, place.is_capture())
@@ -29,6 +33,13 @@ impl<'a> Captured<'a> {
         let verdict =
             Verdict { node: Some(self.name(last).to_owned()), direction: Some(direction), ..verdict };
         Judgement { verdict, trails: self.with_request(trail) }
+    }
+
+    /// Whether the next place has a datagram of this flow from the last second.
+    fn arrived_just_before(self, last: &Step) -> bool {
+        let onward = self.transits.toward(last.direction).filter(|path| path.from == last.node);
+        let mut packets = onward.flat_map(|path| &path.packets);
+        packets.any(|it| it.has_arrived() && last.event.time.since(it.sent.event.time) < ANSWER_TIMEOUT)
     }
 
     fn lost(self, last: &Step, subject: &str, far: &str, is_capture: bool) -> Verdict {

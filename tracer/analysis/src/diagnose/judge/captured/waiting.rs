@@ -88,14 +88,17 @@ impl<'a> Captured<'a> {
                     ..Verdict::new(Outcome::Unknown, Evidence::Inferred, summary)
                 }
             }
-            None if silence != Silence::NotReading => Verdict {
-                node,
+            None if silence != Silence::NotReading && node.is_none() => Verdict {
                 why: vec![
                     gave_up,
                     "The server sent no answer, or its answer was lost before the capture.".to_owned(),
                 ],
                 fix: Some(Fix::next_step("Read the server's log, and capture or trace on its node.")),
-                ..Verdict::new(Outcome::Unanswered, Evidence::Inferred, format!("{subject} went unanswered."))
+                ..Verdict::new(
+                    self.outcome_of_silence(leg),
+                    Evidence::Inferred,
+                    format!("{subject} got no answer."),
+                )
             },
             _ => {
                 let what = match silence {
@@ -114,5 +117,12 @@ impl<'a> Captured<'a> {
             }
         };
         Judgement { verdict, trails: [Some(trail), reply] }
+    }
+
+    /// Nothing came from the server after the request's acknowledgement. The path may be broken, unless the client's FIN
+    /// was sent only once.
+    fn outcome_of_silence(self, leg: usize) -> Outcome {
+        let fin = Trail::of(self.flow, Request, |step| step.leg == leg && step.packet.is_fin());
+        if fin.is_some_and(|fin| fin.attempts.len() == 1) { Outcome::Unanswered } else { Outcome::Unknown }
     }
 }
