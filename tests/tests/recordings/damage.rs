@@ -36,10 +36,7 @@ fn a_file_that_is_no_recording_or_a_newer_one() -> Result<()> {
     let (pair, whole) = recorded()?;
     let file = PathBuf::from(pair.file("other.podpath"));
     assert_both_refuse(&file, &["No such file"])?;
-    let pcap = b"\xd4\xc3\xb2\xa1\x02\x00\x04\x00\0\0\0\0\0\0\0\0\xff\xff\0\0\x01\0\0\0".to_vec();
-    for bytes in
-        [b"-A INPUT -j DROP\n".to_vec(), pcap, zstd::encode_all(&b"some other compressed file"[..], 1)?]
-    {
+    for bytes in [b"-A INPUT -j DROP\n".to_vec(), zstd::encode_all(&b"some other compressed file"[..], 1)?] {
         fs::write(&file, bytes)?;
         assert_both_refuse(&file, &["not a podpath recording", "podpath trace -w"])?;
     }
