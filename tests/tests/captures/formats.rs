@@ -184,6 +184,24 @@ fn podpaths_own_pcapng_is_a_capture_of_each_node() -> Result<()> {
 }
 
 #[test]
+fn a_report_that_is_saved_in_the_folder_is_no_input() -> Result<()> {
+    let Some(session) = &*ROUTED else { return Ok(()) };
+    let folder = tempfile::tempdir()?;
+    fs::copy(session.folder().join("nic/a.pcap"), folder.path().join("node.pcap"))?;
+    let before = report(&[folder.path().into()])?;
+    let saved = fs::File::create(folder.path().join("report.pcapng"))?;
+    let status = plain()
+        .command(None)
+        .arg("report")
+        .arg(folder.path())
+        .args(["-o", "pcapng"])
+        .stdout(saved)
+        .status()?;
+    assert_eq!((status.code(), report(&[folder.path().into()])?), (Some(1), before));
+    Ok(())
+}
+
+#[test]
 fn files_of_one_name_are_told_apart_by_their_folders() -> Result<()> {
     let Some(session) = &*ROUTED else { return Ok(()) };
     let folder = tempfile::tempdir()?;

@@ -73,6 +73,18 @@ fn no_verdict_speaks_of_the_kernel() -> Result<()> {
 }
 
 #[test]
+fn no_policy_is_blamed_or_cleared() -> Result<()> {
+    let Some(session) = &*OVERLAY else { return Ok(()) };
+    let objects = session.folder().join("cluster.json");
+    let run = plain().report(&session.files("nic"), Some(&objects), &["-o", "fix"])?;
+    assert!(
+        run.stdout.is_empty() && run.stderr.contains("can-reach") && !run.stderr.contains("lost after"),
+        "{run:?}"
+    );
+    Ok(())
+}
+
+#[test]
 fn doctor_finds_nothing_to_check() -> Result<()> {
     let Some(session) = &*OVERLAY else { return Ok(()) };
     let file = session.folder().join("nic/a.pcap");

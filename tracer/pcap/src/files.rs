@@ -37,6 +37,15 @@ pub fn has_capture_name(path: &Path) -> bool {
     FileName::of(path).extension.is_some()
 }
 
+/// Whether `podpath report -o pcapng` wrote this file.
+pub fn is_podpaths(path: &Path) -> bool {
+    podpaths_frames(path).is_some()
+}
+
+fn podpaths_frames(path: &Path) -> Option<Frames> {
+    Frames::new(File::open(path).ok()?).ok().filter(Frames::is_podpaths)
+}
+
 /// A file's name, taken apart.
 struct FileName {
     node: String,
@@ -152,8 +161,7 @@ fn first_time(path: &Path) -> Result<Option<Time>, ReadError> {
 
 /// The nodes in podpath's own pcapng, and none for any other file.
 fn nodes_in(path: &Path) -> BTreeSet<String> {
-    let frames = File::open(path).ok().and_then(|file| Frames::new(file).ok());
-    let Some(mut frames) = frames.filter(Frames::is_podpaths) else { return BTreeSet::new() };
+    let Some(mut frames) = podpaths_frames(path) else { return BTreeSet::new() };
     let mut nodes = BTreeSet::new();
     while let Ok(item) = frames.next() {
         if let Item::Frame(frame) = item {

@@ -13,7 +13,7 @@ mod reader;
 
 use std::io;
 
-pub use files::{Capture, has_capture_name};
+pub use files::{Capture, has_capture_name, is_podpaths};
 pub use frames::starts_like_capture;
 pub use reader::Reader;
 

@@ -8,16 +8,20 @@ use std::thread;
 
 use anyhow::Context;
 use podpath_analysis::path::Recorded;
-use podpath_pcap::{Capture, has_capture_name, starts_like_capture};
+use podpath_pcap::{Capture, has_capture_name, is_podpaths, starts_like_capture};
 use podpath_recording::{Header, ReadError, Reader, Record};
 
 const READER_THREADS: usize = 4;
 /// Lifts the bound on the memory that a recording may take for its size.
 const UNBOUNDED: &str = "PODPATH_UNBOUNDED";
 
-/// Whether a file of this name, in a folder, is read as a recording or a capture.
+/// Whether a file of this name, in a folder, is read as a recording or a capture. The output of `-o pcapng` often goes
+/// into the same folder, and is no input there. It is still empty while it is being made.
 pub fn is_recording(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| extension == "podpath") || has_capture_name(path)
+    let is_output =
+        || path.metadata().is_ok_and(|file| !file.is_file() || file.len() == 0 || is_podpaths(path));
+    path.extension().is_some_and(|extension| extension == "podpath")
+        || (has_capture_name(path) && !is_output())
 }
 
 /// Reads the files in parallel, each with a warning if something in it was skipped. Recordings come first, and in

@@ -7,7 +7,7 @@ use anyhow::bail;
 
 use super::{FixScope, clean, phrases, warn};
 use podpath_analysis::Fix;
-use podpath_analysis::diagnose::FlowReport;
+use podpath_analysis::diagnose::{FlowReport, Outcome};
 use podpath_analysis::kubernetes::{Objects, SAVE_COMMAND};
 use podpath_analysis::policy::{self, Manifest, Opening, PolicyFix, Remote, Scope, Trial};
 use podpath_analysis::prose::list;
@@ -22,6 +22,8 @@ pub struct Fixes {
     missing: BTreeSet<String>,
     /// For each other fault, its first flow and what to do about it.
     other_faults: BTreeMap<String, String>,
+    /// A flow that only a capture has was not delivered. A policy may or may not be the reason.
+    has_captured_fault: bool,
 }
 
 impl Fixes {
@@ -41,6 +43,9 @@ impl Fixes {
         let verdict = &flow.verdict;
         match &verdict.policy_fix {
             Some(fix @ (PolicyFix::Openings(_) | PolicyFix::NeedsObjects(_))) => self.add_policy_fix(fix),
+            _ if verdict.capture.is_some() && verdict.cause.is_none() => {
+                self.has_captured_fault |= verdict.outcome != Outcome::Delivered;
+            }
             _ if verdict.outcome.is_failure() && self.other_faults.len() < MAX_OTHER_FAULTS => {
                 self.other_faults.entry(phrases::verdict(verdict)).or_insert_with(|| {
                     let fix = verdict.fix.as_ref().map(lines).unwrap_or_default();
@@ -72,6 +77,11 @@ impl Fixes {
         let manifests = self.manifests(objects, scope)?;
         self.missing.extend(self.openings.iter().filter_map(|opening| missing_pod(opening, scope)));
         self.other_faults.values().for_each(|flow| warn(format_args!("no NetworkPolicy can fix {flow}")));
+        if self.has_captured_fault {
+            warn(
+                "a capture does not show whether a NetworkPolicy stopped a flow; `podpath can-reach` asks the policies",
+            );
+        }
         if !self.missing.is_empty() {
             let missing = list(&Vec::from_iter(&self.missing), 3);
             let advice =

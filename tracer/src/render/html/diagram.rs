@@ -169,10 +169,14 @@ fn moves(flow: &FlowReport, direction: Direction) -> impl Iterator<Item = &HopRe
 /// The packet left a node, and that is the last that is known of it.
 fn ends_in_the_network(flow: &FlowReport) -> bool {
     let failed = flow.verdict.direction.unwrap_or(Direction::Request);
-    matches!(flow.verdict.outcome, Outcome::Lost | Outcome::Unknown)
-        && flow.hops.iter().rfind(|hop| hop.direction == failed).is_some_and(|hop| {
-            hop.event == HopEvent::Out || (flow.verdict.outcome == Outcome::Lost && hop.event.is_move())
-        })
+    let Some(last) = flow.hops.iter().rfind(|hop| hop.direction == failed) else { return false };
+    match flow.verdict.outcome {
+        Outcome::Lost => last.event.is_move(),
+        Outcome::Unknown => matches!(last.event, HopEvent::Out | HopEvent::Seen),
+        // A capture shows only that the refusal came from further on.
+        Outcome::Refused => flow.verdict.capture.is_some(),
+        _ => false,
+    }
 }
 
 impl<'a> Stop<'a> {
