@@ -4,6 +4,7 @@ pub mod collectors;
 pub mod load;
 pub mod objects;
 pub mod pair;
+pub mod pcap;
 pub mod readme;
 mod schema;
 pub mod surroundings;

@@ -5,7 +5,8 @@ use std::process::Stdio;
 
 use anyhow::Result;
 use podpath_lab::scenarios::founding::{self, METRICS, PORT, SERVERS};
-use podpath_lab::{Client, Cluster, Lab, Seen, Serve, Wiring};
+use podpath_lab::{Backend, Client, Cluster, Lab, Seen, Serve, Wiring};
+use podpath_tests::collectors::Collector;
 use podpath_tests::readme;
 
 #[test]
@@ -24,6 +25,11 @@ fn the_readmes_commands_work_and_print_what_it_shows() -> Result<()> {
         Ok(shell.spawn()?)
     };
 
+    let bundle = Collector::Rancher.collect(&lab, SERVERS[0], Backend::Nft, bin.path())?;
+    assert!(
+        shell(SERVERS[0], &format!("tar -czf server-1.tar.gz -C {} .", bundle.display()))?.wait()?.success()
+    );
+
     let mut printed = String::new();
     for line in readme::commands() {
         let codes: &[i32] = match line.split(' ').nth(1).unwrap() {
@@ -38,9 +44,13 @@ fn the_readmes_commands_work_and_print_what_it_shows() -> Result<()> {
                 assert_eq!(client.run(lab.at(SERVERS[1])?)?.seen, Seen::Timeout);
                 let codes = traces.map(|trace| trace.wait_with_output().unwrap().status.code());
                 assert_eq!(codes, [Some(1), Some(3)]);
+                let capture = "podpath report server-1.podpath -o pcapng > server-1.pcap";
+                shell(SERVERS[0], capture)?.wait()?;
                 continue;
             }
+            "report" if line.contains(".pcap") => &[3],
             "report" => &[1],
+            "doctor" if line.contains(".tar.gz") => &[1],
             // It also judges the machine that the lab is on.
             "doctor" => &[0, 1, 3],
             _ => &[0],

@@ -14,7 +14,7 @@ use podpath_analysis::policy::reach::{self, Reach};
 /// Join the nodes' recordings, and say what happened to each flow
 #[derive(clap::Args)]
 pub struct Args {
-    /// Recordings and pcap files, or a folder or an archive of them, as `check -w` writes it
+    /// Recordings, pcap files named after their nodes, or a folder or an archive of them, as `check -w` writes it
     #[arg(value_name = "FILE", required = true)]
     files: Vec<PathBuf>,
 
@@ -51,7 +51,7 @@ pub fn run(mut args: Args) -> anyhow::Result<Exit> {
         return super::check::print_result(log, inputs, baseline.as_ref(), args.output, args.render);
     }
     if inputs.recordings.is_empty() {
-        bail!("no file named *.podpath is in that folder; `podpath trace -w FILE` writes one");
+        bail!("no file named *.podpath or *.pcap is in that folder; `podpath trace -w FILE` writes one");
     }
     let mut run = inputs.analyse()?;
     run.compare(baseline.as_ref());
@@ -79,7 +79,7 @@ fn with_change(args: &Args, inputs: &Inputs) -> anyhow::Result<Exit> {
         !inputs.objects.is_empty(),
         "--apply and --delete need the cluster's objects; add --objects FILE"
     );
-    ensure!(!inputs.recordings.is_empty(), "no file named *.podpath is in that folder");
+    ensure!(!inputs.recordings.is_empty(), "no file named *.podpath or *.pcap is in that folder");
     let Run { mut report, objects, .. } = inputs.analyse()?;
     let changed = args.change.applied_to(&objects, &mut report.warnings)?.unwrap_or_default();
     report.warnings.extend(reach::policy_notes(&changed));

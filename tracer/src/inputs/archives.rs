@@ -1,4 +1,4 @@
-//! Takes the recordings, objects and log of a run out of an archive. They go to a temporary folder, by their file
+//! Takes the recordings, captures, objects and log of a run out of an archive. They go to a temporary folder, by their file
 //! names alone.
 
 use std::fs::File;
@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use podpath_bundle::{Visitor, is_archive, walk};
+use podpath_pcap::has_capture_name;
 use tempfile::TempDir;
 
-use super::{holds_objects, is_recording};
+use super::holds_objects;
 use crate::render;
 
 /// The paths that were given, with a folder in the place of each archive.
@@ -61,7 +62,10 @@ impl Visitor for RunFiles {
     fn wants(&self, path: &str) -> bool {
         let name = file_name(path);
         !name.starts_with('.')
-            && (is_recording(Path::new(name)) || holds_objects(Path::new(name)) || name == "check.json")
+            && (name.ends_with(".podpath")
+                || has_capture_name(Path::new(name))
+                || holds_objects(Path::new(name))
+                || name == "check.json")
     }
 
     fn visit(&mut self, path: &str, _: u64, _: u64, content: &mut dyn Read) -> Result<()> {

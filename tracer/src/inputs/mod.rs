@@ -15,7 +15,7 @@ use podpath_netfilter::read_saved;
 
 pub use archives::Unpacked;
 pub use nodes::{node_named, read_nodes};
-pub use recordings::{is_recording, read_recordings};
+pub use recordings::{Records, Source, is_recording, read_recordings};
 
 /// The files that a report is made from.
 pub struct Inputs {

@@ -43,6 +43,14 @@ pub fn read_nodes(paths: &[PathBuf], objects: &[PathBuf]) -> Result<(Vec<Facts>,
     let (recordings, warnings): (Vec<_>, Vec<_>) = read_recordings(&inputs.recordings)?.into_iter().unzip();
     contents.warnings.iter().chain(warnings.iter().flatten()).for_each(render::warn);
 
+    let (captures, recordings): (Vec<_>, Vec<_>) =
+        recordings.into_iter().partition(|it| it.node.is_capture());
+    for capture in &captures {
+        render::warn(format_args!(
+            "{} holds only packets, so there is nothing to check in it; give it to `podpath report`",
+            capture.label
+        ));
+    }
     let mut nodes = Facts::of_recordings(recordings.into_iter().map(|recording| recording.node).collect());
     let recorded = nodes.len();
     for facts in contents.nodes.into_iter().map(|node| facts(node, &objects, &explain)) {

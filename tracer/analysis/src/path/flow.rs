@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use super::fragments::DatagramId;
 use super::log::Entry;
 use super::{BlindSpans, SenderCounters};
-use super::{Body, Direction, DropClass, Leg, NodeId, Packet, RecordedNode, TcpFlags};
+use super::{Body, DNS_PORT, Direction, DropClass, Leg, NodeId, Packet, RecordedNode, TcpFlags};
 use podpath_recording::{Conntrack, CtState, DropSite, Event, EventKind, Proto, Snapshot, Time, Tuple};
 
 /// One packet's steps on a node lie within this time, and so do the packets of one burst.
@@ -66,13 +66,15 @@ pub struct Flow<'a> {
     /// For each leg and direction.
     counters: SmallVec<[[SenderCounters; 2]; 2]>,
     /// For each direction: see [`Self::first_leg`].
-    first_legs: [Option<usize>; 2],
+    pub(super) first_legs: [Option<usize>; 2],
     /// The tuples that requests had: the client's own first, and the last translation last.
     pub tuples: Vec<Tuple>,
     /// Some of a long connection's events were not kept.
     pub has_gap: bool,
     /// Something that is not recorded translated it, so that one leg has no tuple of another's.
     pub translated_outside: bool,
+    /// Where a capture is among the legs: all legs, from the client's side to the server's. See [`Self::arrange`].
+    pub(super) order: SmallVec<[u16; 4]>,
 }
 
 impl<'a> Flow<'a> {
@@ -103,6 +105,7 @@ impl<'a> Flow<'a> {
             let state = recorded.get(node.0)?;
             let [backward, forward] = leg.counters;
             counters[index] = if turned { [backward, forward] } else { [forward, backward] };
+            let start = steps.len();
             for Entry { forward, run, event } in leg.log.entries() {
                 let Some(packet) = Packet::parse(&event) else { continue };
                 let direction = if forward != turned { Direction::Request } else { Direction::Reply };
@@ -121,6 +124,10 @@ impl<'a> Flow<'a> {
                     push_datagrams(&mut steps, step);
                 }
             }
+            // A capture on several interfaces is written in batches.
+            if state.is_capture() {
+                steps[start..].sort_by_key(|step| step.event.time);
+            }
         }
         aliases.sort_by_key(|&(_, translated)| translated);
         let tuples = aliases.into_iter().map(|(tuple, _)| tuple).collect();
@@ -135,6 +142,7 @@ impl<'a> Flow<'a> {
             tuples,
             has_gap,
             translated_outside,
+            order: SmallVec::new(),
         };
         if flow.opening_direction()? == Direction::Reply {
             flow.tuples.iter_mut().for_each(|tuple| *tuple = tuple.reversed());
@@ -184,7 +192,7 @@ impl<'a> Flow<'a> {
             if tuple.proto == Proto::TCP {
                 return Some(toward(first, tuple.sport > tuple.dport));
             }
-            let legs = self.steps.chunk_by(|a, b| a.leg == b.leg);
+            let legs = self.legs();
             let openers = legs.filter_map(|leg| leg.iter().find(|step| step.packet.error().is_none()));
             openers.min_by_key(|step| step.packet.tuple.dport).map(|step| step.direction)
         };
@@ -222,8 +230,17 @@ impl<'a> Flow<'a> {
         self.tuples[0]
     }
 
+    pub fn is_dns(&self) -> bool {
+        self.tuples.iter().any(|tuple| tuple.proto != Proto::TCP && tuple.dport == DNS_PORT)
+    }
+
     pub fn node(&self, id: NodeId) -> &'a RecordedNode {
         &self.recorded[id.0]
+    }
+
+    /// Each leg's steps. None is empty.
+    pub fn legs(&self) -> impl Iterator<Item = &[Step]> + Clone {
+        self.steps.chunk_by(|a, b| a.leg == b.leg)
     }
 
     pub fn nodes(&self) -> SmallVec<[NodeId; 4]> {
@@ -246,7 +263,7 @@ impl<'a> Flow<'a> {
 
     /// Anyone on the way can send a reset, so a leg that has other packets is the nearer one.
     fn nearest_leg(&self, direction: Direction) -> Option<usize> {
-        let openers = self.steps.chunk_by(|a, b| a.leg == b.leg).filter_map(|leg| {
+        let openers = self.legs().filter_map(|leg| {
             let mut own =
                 leg.iter().filter(|step| step.direction == direction && step.packet.error().is_none());
             own.clone().find(|step| !step.packet.is_reset()).or(own.next())

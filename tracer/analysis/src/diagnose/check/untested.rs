@@ -21,8 +21,8 @@ pub fn note(log: &mut Log) {
     };
     let requests = unproved(|seen| seen.full_request)
         .map(|to| format!("whether a full-size packet reaches {to}: nothing confirmed one"));
-    let replies = unproved(|seen| seen.full_reply)
-        .map(|from| format!("full-size replies from {from}: the answers were smaller"));
+    let replies =
+        unproved(|seen| seen.full_reply).map(|from| format!("full-size replies from {from}: none was seen"));
 
     let unverified =
         answered().filter(|it| lacks_verification(it)).map(|it| it.destination.name_or_address());
