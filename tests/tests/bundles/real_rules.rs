@@ -12,7 +12,18 @@ use crate::{doctor, findings, fixture};
 fn write_bundle(node: &Snapshot, folder: &Path) -> Result<()> {
     let (mut links, mut routes) = (String::new(), String::new());
     for link in &node.links {
-        writeln!(links, "{}: {}: <UP,LOWER_UP> mtu {}", link.index, link.name, link.mtu)?;
+        let master = link.master.and_then(|it| node.link(it)).map(|it| format!(" master {}", it.name));
+        writeln!(
+            links,
+            "{}: {}: <UP,LOWER_UP> mtu {}{}",
+            link.index,
+            link.name,
+            link.mtu,
+            master.unwrap_or_default()
+        )?;
+        if link.to_pod {
+            writeln!(links, "    link/ether ee:ee:ee:ee:ee:ee link-netnsid 0")?;
+        }
         for own in node.addresses.iter().filter(|own| own.device == link.index) {
             writeln!(links, "    inet {}", own.net)?;
         }

@@ -20,9 +20,20 @@ pub(super) fn allow(firewall: Firewall<'_>, group: &[Blocked<'_>]) -> Fix {
         let (tuple, port) = (first.packet.tuple, first.packet.tuple.dport);
         if let Some(bundle) = &firewall.facts.bundle {
             let (from, to) = (tuple.src.to_string(), tuple.destination().to_string());
-            let ask = ["--proto", &tuple.proto.to_string(), "--from", &from, "--to", &to, "-o", "fix"];
+            let ask = [
+                "--proto",
+                &tuple.proto.to_string(),
+                "--from",
+                &from,
+                "--to",
+                &to,
+                "--fix-scope",
+                "port",
+                "-o",
+                "fix",
+            ];
             return Fix::next_step(
-                "This prints the policy that allows it, if the cluster's objects are given.",
+                "With the cluster's objects, this prints a policy that opens that one port to every client.",
             )
             .with_command(Location::Anywhere, bundle.explain.clone().args(ask));
         }

@@ -98,7 +98,7 @@ pub fn required_traffic<'a>(facts: &'a Facts, cluster: &Cluster<'_>) -> Vec<Traf
         ));
     }
 
-    let (pods, blocks) = (local_pods(facts), remote_blocks(facts));
+    let (pods, blocks) = (local_pods(facts, cluster), remote_blocks(facts));
     let to_kubelet = pods.iter().filter_map(|&(pod, device)| {
         let own = paths.iter().find(|path| path.local.is_ipv4() == pod.is_ipv4())?.local;
         Some(Query {
@@ -319,14 +319,19 @@ fn direct_paths(facts: &Facts) -> Vec<PeerPath<'_>> {
 }
 
 /// Each with the device that the node routes it by: its veth, or the pods' bridge.
-fn local_pods(facts: &Facts) -> Vec<(IpAddr, &Link)> {
+fn local_pods<'a>(facts: &'a Facts, cluster: &Cluster<'_>) -> Vec<(IpAddr, &'a Link)> {
     let node = &facts.snapshot;
     let inside = facts.pods.iter().flat_map(|pod| &pod.addresses).map(|own| own.net.addr());
     // Where the pods can't be entered, Calico's routes still name them.
     let routed =
         node.routes.iter().map(|route| route.destination).filter(|to| to.prefix_len() == to.max_prefix_len());
-    let addresses: BTreeSet<IpAddr> =
-        inside.chain(routed.map(|to| to.addr())).filter(|&pod| !is_link_local(pod)).collect();
+    // Behind a bridge, only the objects do.
+    let own = cluster.member(&facts.node).and_then(|member| member.object).filter(|_| facts.pods.is_empty());
+    let listed =
+        cluster.objects.pods().filter(|pod| own.is_some_and(|own| pod.node.as_ref() == Some(&own.name)));
+    let all =
+        inside.chain(routed.map(|to| to.addr())).chain(listed.flat_map(|pod| pod.addresses.iter().copied()));
+    let addresses: BTreeSet<IpAddr> = all.filter(|&pod| !is_link_local(pod) && !node.is_local(pod)).collect();
     let device = |pod| node.link(node.route(&RouteQuery::to(pod)).next_hops().first()?.device);
     addresses
         .into_iter()
