@@ -4,20 +4,19 @@
 use anyhow::{anyhow, ensure};
 use serde_saphyr::NonFiniteFloatPolicy;
 
-use super::Object;
-use super::manifest::{FIELDS, Manifest};
+use super::manifest::{FIELDS, Manifest, Reduced};
 
 /// kubectl's deepest output, managed fields included, is about a third of this.
 const MAX_DEPTH: usize = 64;
 
 /// Those of the kinds that podpath uses.
-pub fn objects(text: &str) -> anyhow::Result<Vec<Object>> {
+pub fn objects<T: Reduced>(text: &str) -> anyhow::Result<Vec<T>> {
     let manifests = parse(text)?;
     ensure!(!manifests.is_empty(), "it holds no Kubernetes object in YAML or JSON");
     Manifest::List(manifests).into_objects()
 }
 
-fn parse(text: &str) -> anyhow::Result<Vec<Manifest>> {
+fn parse<T: Reduced>(text: &str) -> anyhow::Result<Vec<Manifest<T>>> {
     let mut cursor = Cursor { rest: text, line: 1 };
     let mut manifests = Vec::new();
     while let Some(line) = cursor.peek() {
@@ -56,7 +55,7 @@ fn begins_json(text: &str) -> bool {
     text.strip_prefix('[').map_or(text, str::trim_start).starts_with('{')
 }
 
-fn json(cursor: &mut Cursor<'_>) -> anyhow::Result<Manifest> {
+fn json<T: Reduced>(cursor: &mut Cursor<'_>) -> anyhow::Result<Manifest<T>> {
     let mut values = serde_json::Deserializer::from_str(cursor.rest).into_iter();
     match values.next().ok_or_else(|| anyhow!("line {} begins no JSON value", cursor.line))? {
         Ok(manifest) => {
@@ -100,7 +99,7 @@ fn is_blank(line: &str) -> bool {
 }
 
 /// Takes the lines that belong to the block at the cursor. None where that is only prose with a colon in it.
-fn yaml_block(cursor: &mut Cursor<'_>) -> anyhow::Result<Option<Manifest>> {
+fn yaml_block<T: Reduced>(cursor: &mut Cursor<'_>) -> anyhow::Result<Option<Manifest<T>>> {
     let (first_line, margin) = (cursor.line, cursor.peek().map_or(0, indentation));
     let is_list = cursor.peek().is_some_and(|line| line.trim_start().starts_with("- "));
     let mut fields = Vec::new();
@@ -156,7 +155,7 @@ fn refuse_interruption(cursor: &Cursor<'_>, margin: usize) -> anyhow::Result<()>
 }
 
 /// What aliases may add is bounded by the document's own size, so no small file can take long.
-fn yaml(document: &str) -> Result<Manifest, Box<serde_saphyr::Error>> {
+fn yaml<T: Reduced>(document: &str) -> Result<Manifest<T>, Box<serde_saphyr::Error>> {
     let size = document.len() + 1024;
     let options = serde_saphyr::options! {
         budget: serde_saphyr::budget! {

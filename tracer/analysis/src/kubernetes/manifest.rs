@@ -2,6 +2,7 @@
 //! so that a large cluster's dump is never in memory as a tree.
 
 use std::fmt;
+use std::marker::PhantomData;
 
 use anyhow::{anyhow, bail};
 use serde::de::{Deserialize, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
@@ -13,16 +14,32 @@ use super::Object;
 pub const FIELDS: [&str; 9] =
     ["apiVersion", "kind", "metadata", "spec", "status", "endpoints", "ports", "webhooks", "items"];
 
-pub enum Manifest {
-    /// None for a kind that podpath has no use for.
-    Object(Result<Option<Box<Object>>, String>),
-    /// The API server's own lists give the kind once, and not in each item.
-    Kindless(Map<String, Value>),
-    List(Vec<Manifest>),
+/// What an object is reduced to.
+pub trait Reduced: Sized {
+    fn read(version: Option<&str>, kind: &str, manifest: Value) -> Result<Option<Self>, String>;
 }
 
-impl Manifest {
-    pub fn into_objects(self) -> anyhow::Result<Vec<Object>> {
+impl Reduced for Object {
+    fn read(version: Option<&str>, kind: &str, manifest: Value) -> Result<Option<Self>, String> {
+        Self::read(version.map(group_of), kind, &manifest)
+    }
+}
+
+/// The API group in an `apiVersion`.
+pub fn group_of(version: &str) -> &str {
+    version.rsplit_once('/').map_or("", |(group, _)| group)
+}
+
+pub enum Manifest<T = Object> {
+    /// None for a kind that podpath has no use for.
+    Object(Result<Option<Box<T>>, String>),
+    /// The API server's own lists give the kind once, and not in each item.
+    Kindless(Map<String, Value>),
+    List(Vec<Self>),
+}
+
+impl<T: Reduced> Manifest<T> {
+    pub fn into_objects(self) -> anyhow::Result<Vec<T>> {
         match self {
             Self::Object(object) => {
                 Ok(object.map_err(|error| anyhow!(error))?.map(|it| *it).into_iter().collect())
@@ -52,10 +69,9 @@ impl Manifest {
             return Self::List(items.into_iter().flatten().map(typed).collect());
         }
         let version = version.as_ref().and_then(Value::as_str);
-        let group = version.map(|version| version.rsplit_once('/').map_or("", |(group, _)| group));
         let mut manifest = Value::Object(fields);
         without_nulls(&mut manifest);
-        Self::Object(Object::read(group, &kind, &manifest).map(|object| object.map(Box::new)))
+        Self::Object(T::read(version, &kind, manifest).map(|object| object.map(Box::new)))
     }
 }
 
@@ -72,22 +88,22 @@ fn without_nulls(value: &mut Value) {
     }
 }
 
-impl<'de> Deserialize<'de> for Manifest {
+impl<'de, T: Reduced> Deserialize<'de> for Manifest<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(ManifestVisitor)
+        deserializer.deserialize_any(ManifestVisitor(PhantomData))
     }
 }
 
-struct ManifestVisitor;
+struct ManifestVisitor<T>(PhantomData<T>);
 
-impl<'de> Visitor<'de> for ManifestVisitor {
-    type Value = Manifest;
+impl<'de, T: Reduced> Visitor<'de> for ManifestVisitor<T> {
+    type Value = Manifest<T>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a Kubernetes object or a list of them")
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Manifest, A::Error> {
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Manifest<T>, A::Error> {
         let (mut fields, mut items) = (Map::new(), None);
         while let Some(key) = map.next_key::<String>()? {
             if key == "items" {
@@ -101,7 +117,7 @@ impl<'de> Visitor<'de> for ManifestVisitor {
         Ok(Manifest::new(fields, items))
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, mut seq: A) -> Result<Manifest, A::Error> {
+    fn visit_seq<A: SeqAccess<'de>>(self, mut seq: A) -> Result<Manifest<T>, A::Error> {
         let items = std::iter::from_fn(|| seq.next_element().transpose());
         Ok(Manifest::List(items.collect::<Result<_, _>>()?))
     }

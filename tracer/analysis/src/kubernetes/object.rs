@@ -35,7 +35,7 @@ pub enum Object {
 impl Object {
     /// From one object as the API server gives it, with its `kind`.
     pub fn from_api(manifest: &Value) -> anyhow::Result<Option<Self>> {
-        Ok(Manifest::deserialize(manifest)?.into_objects()?.pop())
+        Ok(Manifest::<Self>::deserialize(manifest)?.into_objects()?.pop())
     }
 
     /// None for a kind that podpath has no use for. Other API groups have kinds of the same names:
