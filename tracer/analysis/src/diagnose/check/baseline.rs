@@ -49,8 +49,10 @@ pub enum DifferenceKind {
 pub struct RunSummary {
     paths: BTreeMap<String, PathState>,
     faults: BTreeSet<String>,
-    /// By what they belong to: a node, or the cluster's objects. Only what both runs have is compared.
+    /// By node. Only the nodes and the namespaces that both runs have are compared.
     settings: BTreeMap<String, BTreeMap<String, String>>,
+    /// By namespace. `check -w` keeps all policies of a namespace or none.
+    policies: BTreeMap<String, BTreeMap<String, String>>,
 }
 
 struct PathState {
@@ -76,12 +78,10 @@ impl RunSummary {
         let findings = check.into_iter().flat_map(|it| &it.findings);
         let findings = findings
             .map(|it| format!("{}: {}", it.finding.node.as_deref().unwrap_or_default(), it.summary()));
-        let mut settings: BTreeMap<_, _> =
+        let settings =
             nodes.iter().map(|facts| (facts.node.clone(), node_settings(facts, objects))).collect();
-        if objects.nodes().next().is_some() {
-            settings.insert(String::new(), policies(objects));
-        }
-        Self { paths, faults: defects.chain(findings).collect(), settings }
+        let policies = if objects.nodes().next().is_some() { policies(objects) } else { BTreeMap::new() };
+        Self { paths, faults: defects.chain(findings).collect(), settings, policies }
     }
 
     pub fn since(&self, before: &Self, source: String) -> Baseline {
@@ -93,7 +93,10 @@ impl RunSummary {
             |kind, subject: &String| Difference { kind, subject: subject.clone(), before: None, now: None };
         changes.extend(self.faults.difference(&before.faults).map(|it| fault(DifferenceKind::Broke, it)));
         changes.extend(before.faults.difference(&self.faults).map(|it| fault(DifferenceKind::Fixed, it)));
-        for (owner, old, new) in paired(&before.settings, &self.settings) {
+        let settings =
+            paired(&before.settings, &self.settings).map(|(node, old, new)| (node.as_str(), old, new));
+        let policies = paired(&before.policies, &self.policies).map(|(_, old, new)| ("", old, new));
+        for (owner, old, new) in settings.chain(policies) {
             let differing =
                 old.zip(new).into_iter().flat_map(|(old, new)| paired(old, new)).filter(|it| it.1 != it.2);
             changes.extend(differing.map(|(name, before, now)| Difference {
@@ -192,12 +195,19 @@ fn node_settings(facts: &Facts, objects: &Objects) -> BTreeMap<String, String> {
     settings
 }
 
-/// Each with a digest of its rules.
-fn policies(objects: &Objects) -> BTreeMap<String, String> {
+/// Each with a digest of its rules, by namespace. Those of the whole cluster have an empty one.
+fn policies(objects: &Objects) -> BTreeMap<String, BTreeMap<String, String>> {
     use sha2::{Digest, Sha256};
     let digest = |text: String| {
         Sha256::digest(text).iter().take(4).map(|byte| format!("{byte:02x}")).collect::<String>()
     };
-    let all = objects.policy_objects().policies();
-    all.map(|policy| (policy.id.to_string(), format!("version {}", digest(format!("{policy:?}"))))).collect()
+    let of_pods = objects.pods().map(|pod| pod.name.namespace.as_str());
+    let of_services = objects.services().map(|service| service.name.namespace.as_str());
+    let mut namespaces: BTreeMap<String, BTreeMap<String, String>> =
+        of_pods.chain(of_services).chain([""]).map(|name| (name.to_owned(), BTreeMap::new())).collect();
+    for policy in objects.policy_objects().policies() {
+        let own = namespaces.entry(policy.id.namespace.clone().unwrap_or_default()).or_default();
+        own.insert(policy.id.to_string(), format!("version {}", digest(format!("{policy:?}"))));
+    }
+    namespaces
 }
