@@ -20,7 +20,7 @@ pub struct Args {
     #[arg(short, long, value_enum, value_name = "FORMAT", default_value_t)]
     output: Format,
 
-    /// Keep the recordings and the cluster's objects, for `podpath report FOLDER`
+    /// Keep the recordings and the objects that bear on the check, for `podpath report FOLDER`
     #[arg(short, long, value_name = "FOLDER")]
     write: Option<PathBuf>,
 
@@ -60,6 +60,11 @@ pub fn run(mut args: Args) -> Result<Exit> {
     let baseline = SavedRun::read(args.baseline.as_deref(), args.render.limits.limits())?;
     let folder = Folder::new(args.write.as_deref())?;
     let log = cluster::check(&args.request, &args.access, &folder)?;
+    if args.write.is_some()
+        && let Err(error) = folder.prune_objects(&log)
+    {
+        render::warn(format_args!("{} has all of the cluster's objects: {error:#}", folder.path.display()));
+    }
     args.render.fix_command = Some(fix_command(&args));
     print_result(
         log,
