@@ -19,11 +19,13 @@ mod tests;
 mod workload;
 
 pub use addresses::{Addresses, NodeAddress};
+pub use calico::{Role as CalicoChain, chain_hash, chain_ids, interface_name};
 pub use context::DropContext;
-pub use denial::DeniedPacket;
+pub use denial::{CIS_POLICIES, DeniedPacket};
 pub use network_policy::Side;
 pub use policy_fix::{Manifest, Opening, PolicyFix, Remote, Scope, Trial, fix_for, manifests};
 pub use selector::Selector;
+pub use workload::changing_label_endings;
 
 pub use firewall::Allowance;
 pub(crate) use firewall::bypass;

@@ -20,6 +20,11 @@ const VOLATILE: [&str; 10] = [
 /// Labels that change with each upgrade.
 const VERSIONS: [&str; 2] = ["version", "chart"];
 
+/// The endings of the keys whose labels a selector avoids.
+pub fn changing_label_endings() -> impl Iterator<Item = &'static str> {
+    VOLATILE.into_iter().chain(VERSIONS)
+}
+
 fn ends_in(key: &str, endings: &[&str]) -> bool {
     endings.iter().any(|ending| key.ends_with(ending))
 }

@@ -5,7 +5,7 @@ mod names;
 mod rule_number;
 pub(super) mod untracked;
 
-pub use names::Role;
+pub use names::{Role, chain_hash, chain_ids, interface_name};
 
 use super::DropContext;
 use super::context::{has_comment, proto_and_port};

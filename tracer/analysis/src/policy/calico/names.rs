@@ -146,14 +146,34 @@ fn from_chain(id: &str) -> Option<Named> {
 /// A hash can't be undone, but it can be recognised.
 fn from_objects(in_chain: &str, objects: &Objects) -> Option<Named> {
     objects.policy_objects().policies().find_map(|policy| {
-        let old = old_name(policy);
-        let kind = KINDS.iter().find(|known| known.0 == policy.id.kind);
-        if kind.is_some_and(|kind| stands_for(in_chain, &format!("{}/{}", kind.2, path(policy, "")))) {
+        if id_with_kind(policy).is_some_and(|id| stands_for(in_chain, &id)) {
             return Some(Named { id: policy.id.clone(), has_tier_prefix: false });
         }
-        let is_old = stands_for(in_chain, &old) || stands_for(in_chain, &format!("{}/{old}", policy.tier));
-        is_old.then(|| from_old_name(&old))
+        let ids = old_ids(policy);
+        ids.iter().any(|id| stands_for(in_chain, id)).then(|| from_old_name(&ids[0]))
     })
+}
+
+/// What the policy's chains are named after, in each version of Calico.
+pub fn chain_ids(policy: &Policy) -> impl Iterator<Item = String> + use<> {
+    id_with_kind(policy).into_iter().chain(old_ids(policy))
+}
+
+fn id_with_kind(policy: &Policy) -> Option<String> {
+    let (.., kind) = KINDS.iter().find(|known| known.0 == policy.id.kind)?;
+    Some(format!("{kind}/{}", path(policy, "")))
+}
+
+/// Without the tier in front, and with it.
+fn old_ids(policy: &Policy) -> [String; 2] {
+    let old = old_name(policy);
+    let with_tier = format!("{}/{old}", policy.tier);
+    [old, with_tier]
+}
+
+/// The hash whose start Felix uses for a name that is too long.
+pub fn chain_hash(id: &str) -> String {
+    URL_SAFE_NO_PAD.encode(Sha256::digest(id))
 }
 
 fn old_name(policy: &Policy) -> String {
@@ -172,7 +192,7 @@ fn path(policy: &Policy, prefix: &str) -> String {
 /// Felix shortens what does not fit a chain's name to `_` and the start of its hash.
 fn stands_for(in_chain: &str, full: &str) -> bool {
     match in_chain.strip_prefix('_') {
-        Some(hash) => hash.len() >= 16 && URL_SAFE_NO_PAD.encode(Sha256::digest(full)).starts_with(hash),
+        Some(hash) => hash.len() >= 16 && chain_hash(full).starts_with(hash),
         None => in_chain == full,
     }
 }

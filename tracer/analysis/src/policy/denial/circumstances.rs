@@ -9,7 +9,7 @@ use crate::policy::reach::{Endpoint, Stage, Subject};
 use crate::prose::list;
 
 /// What `profile: cis` writes, in kube-system, kube-public and default.
-const CIS_POLICIES: [&str; 7] = [
+pub const CIS_POLICIES: [&str; 7] = [
     "default-network-policy",
     "default-network-dns-policy",
     "default-network-ingress-policy",

@@ -7,6 +7,8 @@ mod circumstances;
 mod misses;
 mod walk;
 
+pub use circumstances::CIS_POLICIES;
+
 use podpath_recording::Tuple;
 
 use self::agreement::Agreement;
