@@ -50,8 +50,8 @@ impl Redactor {
         }
         // Each character becomes the next one in a shuffled circle, so none stays.
         let hash = self.key.hash("device", before.as_bytes());
-        for last in 1..circle.len() {
-            circle.swap(last, usize::from(hash[last]) % (last + 1));
+        for (last, byte) in hash.into_iter().enumerate().take(circle.len()) {
+            circle.swap(last, usize::from(byte) % (last + 1));
         }
         let place = circle.iter().position(|&character| character == own).unwrap_or_default();
         circle[(place + 1) % circle.len()]
