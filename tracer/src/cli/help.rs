@@ -118,10 +118,13 @@ const EXAMPLES: &[(&str, &[Example])] = &[
     ),
     (
         "redact",
-        &[(
-            "Replace the names and addresses before you share them",
-            "podpath redact incident/ -w shared/ --key site.key",
-        )],
+        &[
+            (
+                "Replace the names and addresses before you share them",
+                "podpath redact incident/ -w shared/ --key site.key",
+            ),
+            ("Put the real names back into an answer", "podpath redact --key site.key --restore answer.txt"),
+        ],
     ),
     (
         "verify",

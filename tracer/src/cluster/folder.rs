@@ -83,9 +83,9 @@ impl Folder {
     }
 }
 
-/// For a node's recording.
-pub fn file_stem(node: &str) -> String {
-    let plain = node.replace(|c: char| !c.is_ascii_alphanumeric() && !"-._@".contains(c), "_");
+/// A name from a cluster or an archive, as one that is safe in a folder.
+pub fn file_stem(name: &str) -> String {
+    let plain = name.replace(|c: char| !c.is_ascii_alphanumeric() && !"-._@".contains(c), "_");
     format!("{plain:.200}")
 }
 

@@ -11,6 +11,7 @@ use podpath_pcap::has_capture_name;
 use tempfile::TempDir;
 
 use super::holds_objects;
+use crate::cluster::folder::{LOG, file_stem};
 use crate::render;
 
 /// The paths that were given, with a folder in the place of each archive.
@@ -65,7 +66,7 @@ impl Visitor for RunFiles {
             && (name.ends_with(".podpath")
                 || has_capture_name(Path::new(name))
                 || holds_objects(Path::new(name))
-                || name == "check.json")
+                || name == LOG)
     }
 
     fn visit(&mut self, path: &str, _: u64, _: u64, content: &mut dyn Read) -> Result<()> {
@@ -75,7 +76,7 @@ impl Visitor for RunFiles {
                 .folder
                 .insert(TempDir::with_prefix("podpath-").context("cannot create a temporary folder")?),
         };
-        let name = file_name(path).replace(|c: char| !c.is_ascii_alphanumeric() && !"-._@".contains(c), "_");
+        let name = file_stem(file_name(path));
         let written =
             File::create_new(folder.path().join(&name)).and_then(|mut file| io::copy(content, &mut file));
         match written {

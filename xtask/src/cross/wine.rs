@@ -55,6 +55,8 @@ const AS_ON_LINUX: &[(&str, &str)] = &[
         "explain --ruleset calico.iptables --ipsets calico.ipset --routes calico.routes --objects calico.yaml \
          --from 10.42.81.192 --to 10.42.252.200:10250",
     ),
+    ("fixtures/bundles/nft", "doctor rancher network.txt"),
+    ("fixtures/bundles/legacy", "explain --bundle sos --from 172.31.4.46 --to 172.31.1.58:10250"),
     (DUMPS, "check dns --dry-run --ssh node.invalid"),
 ];
 
