@@ -73,7 +73,8 @@ fn files_that_went_through_windows_give_the_same_answer() -> Result<()> {
 #[test]
 fn rules_that_the_bundle_is_known_to_lack_leave_a_packet_open() -> Result<()> {
     let to_ssh = TO_KUBELET.replace("10250", "22");
-    let edits: [(fn(String) -> String, &str); 2] = [
+    type Edit = fn(String) -> String;
+    let edits: [(Edit, &str); 2] = [
         (
             |text| text + "# Warning: iptables-legacy tables present, use iptables-legacy-save to see them\n",
             "legacy",

@@ -159,19 +159,20 @@ pub(super) fn list(lacks: &[(&Facts, Vec<Lack>)], checks: &[Check], cluster: &Cl
             .map(|it| it.name)
             .collect()
     };
-    let mut by_what: BTreeMap<(&str, &str), (Vec<String>, Vec<&str>)> = BTreeMap::new();
+    let mut by_what: BTreeMap<&str, Missing> = BTreeMap::new();
     for (facts, lack) in lacks.iter().flat_map(|(facts, all)| all.iter().map(move |lack| (facts, lack))) {
-        let (nodes, checks) = by_what.entry((&lack.what, lack.command)).or_default();
-        nodes.push(facts.node.clone());
-        checks.extend(&lack.checks);
+        let missing = by_what.entry(&lack.what).or_insert_with(|| Missing {
+            what: lack.what.clone(),
+            command: lack.command.to_owned(),
+            nodes: Vec::new(),
+            checks: Vec::new(),
+            is_in_script: lack.command != RECORDING,
+        });
+        missing.nodes.push(facts.node.clone());
+        missing.checks =
+            with_status(&[&missing.checks[..], &lack.checks].concat(), &[Status::Failed, Status::Unknown]);
     }
-    let mut all = Vec::from_iter(by_what.into_iter().map(|((what, command), (nodes, checks))| Missing {
-        what: what.to_owned(),
-        command: command.to_owned(),
-        nodes,
-        checks: with_status(&checks, &[Status::Failed, Status::Unknown]),
-        is_in_script: command != RECORDING,
-    }));
+    let mut all: Vec<Missing> = by_what.into_values().collect();
     if lacks.iter().any(|(facts, _)| facts.bundle.is_some()) && cluster.objects.pods().next().is_none() {
         let mut checks = with_status(&["firewall"], &[Status::Failed, Status::Unknown]);
         checks.extend(with_status(&["unique", "pod_routes", "services"], &[Status::Skipped]));

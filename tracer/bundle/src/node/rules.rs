@@ -101,10 +101,9 @@ impl Backends {
                 _ => {}
             }
         }
-        let viewed = |table: &str| view(nft?, ipv6, table);
         let of_host =
             Vec::from_iter(calls.iter().filter(|(call, _)| call.backend.is_none()).map(|(_, it)| it));
-        let host = host_backend(&of_host, nft.map(|_| &viewed as &dyn Fn(&str) -> _)).unwrap_or_else(|| {
+        let host = host_backend(&of_host, nft, ipv6).unwrap_or_else(|| {
             let tool = if ipv6 { "ip6tables" } else { "iptables" };
             premises.extend(of_host.iter().any(|it| !it.tables.is_empty()).then(|| {
                 format!("The bundle does not show which backend the host's {tool} uses. podpath assumes {tool}-nft.")
@@ -124,10 +123,10 @@ impl Backends {
                 if call.backend.unwrap_or(host) == IptablesLegacy { &mut all.legacy } else { &mut all.nft };
             shown.add(call, output);
         }
-        if nft.is_some() {
-            all.nft
-                .covered
-                .extend(TABLES.into_iter().filter(|table| viewed(table).is_none()).map(str::to_owned));
+        if let Some(nft) = nft {
+            all.nft.covered.extend(
+                TABLES.into_iter().filter(|table| view(nft, ipv6, table).is_none()).map(str::to_owned),
+            );
         }
         all
     }
@@ -175,16 +174,13 @@ fn view<'a>(nft: &'a str, ipv6: bool, table: &str) -> Option<&'a str> {
 }
 
 /// From 1.8.3 to 1.8.7 no output names its backend. But nft shows the tables of iptables-nft.
-fn host_backend<'a>(
-    outputs: &[&IptablesOutput],
-    viewed: Option<&dyn Fn(&str) -> Option<&'a str>>,
-) -> Option<Backend> {
+fn host_backend(outputs: &[&IptablesOutput], nft: Option<&str>, ipv6: bool) -> Option<Backend> {
     outputs.iter().find_map(|output| output.backend).or_else(|| {
-        let tables = outputs.iter().flat_map(|output| &output.tables);
+        let (nft, tables) = (nft?, outputs.iter().flat_map(|output| &output.tables));
         let Some((name, text)) = tables.max_by_key(|(_, text)| text.len()) else {
-            return TABLES.into_iter().find_map(viewed?).is_some().then_some(IptablesLegacy);
+            return TABLES.iter().any(|table| view(nft, ipv6, table).is_some()).then_some(IptablesLegacy);
         };
-        let Some(view) = viewed?(name) else { return Some(IptablesLegacy) };
+        let Some(view) = view(nft, ipv6, name) else { return Some(IptablesLegacy) };
         // Rules may come and go between two commands.
         let (saved, listed) = (text.matches("-A ").count(), view.matches("counter packets ").count());
         Some(if saved.abs_diff(listed) * 10 <= saved { IptablesNft } else { IptablesLegacy })
