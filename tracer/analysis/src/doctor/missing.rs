@@ -4,12 +4,15 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::{Check, Facts, Status};
+use super::{Bundled, Check, Facts, Status, tunnels};
 use crate::Command;
 use crate::consistency::Cluster;
-use podpath_recording::{DumpSource, Link, Section, Snapshot};
+use podpath_recording::{DumpSource, Section, Snapshot};
 
 const COMPARISONS: [&str; 5] = ["unique", "overlap", "pod_routes", "services", "backends"];
+const BY_ROUTES: [&str; 4] = ["forwarding", "reverse_path", "tunnel_mtu", "firewall"];
+/// For WireGuard, whose own tool would print keys too.
+const RECORDING: &str = "podpath trace --duration 5s -w node.podpath";
 const DEVICES: &str = "ip -d address";
 const ROUTES: &str = "ip route show table all";
 /// By these, the file that they go to is joined with the same node's bundle.
@@ -55,84 +58,85 @@ impl Lack {
         self.is_needed && self.checks.contains(&check)
     }
 
+    fn new(what: &str, command: &'static str, checks: &[&'static str]) -> Self {
+        Self { what: what.to_owned(), command, checks: checks.to_vec(), is_needed: true }
+    }
+
+    fn and(mut self, checks: impl IntoIterator<Item = &'static str>) -> Self {
+        self.checks.extend(checks);
+        self
+    }
+
     pub fn of(facts: &Facts, cluster: &Cluster<'_>) -> Vec<Self> {
         let Some(bundle) = &facts.bundle else { return Vec::new() };
         let node = &*facts.snapshot;
-        let lacks = |section| !node.has(section);
-        let tunnels =
-            || node.links.iter().filter(|link| link.up).filter_map(|it| Some((it, it.tunnel.as_ref()?)));
-        let has_tunnel = |is_it: fn(&Link) -> bool| tunnels().any(|(link, _)| is_it(link));
-        let has_vxlan = has_tunnel(Link::has_vni);
-        let lacks_port = tunnels().any(|(link, tunnel)| link.has_vni() && tunnel.port.is_none());
-        let lacks_peers = tunnels().any(|(link, it)| {
-            link.has_vni() && super::tunnels::peer_paths(node, link, it, cluster).is_empty()
-        });
-        let with_firewall =
-            |is_too: bool| ["pod_routes"].into_iter().chain(is_too.then_some("firewall")).collect();
-        let and_comparisons = |checks: &[&'static str]| [checks, &COMPARISONS].concat();
-        let by_routes = and_comparisons(&["forwarding", "reverse_path", "tunnel_mtu", "firewall"]);
-
-        let mut all = Vec::new();
-        let mut add = |is_lacking: bool, what: &str, command, checks| {
-            all.extend(is_lacking.then(|| Self { what: what.to_owned(), command, checks, is_needed: true }));
-        };
-        match (lacks(Section::Addresses), lacks(Section::LinkDetails)) {
-            (true, _) => {
-                add(true, "the devices and addresses", DEVICES, [&by_routes[..], &["tunnel_up"]].concat())
-            }
-            (_, true) => {
-                add(true, "the devices' settings", DEVICES, and_comparisons(&["tunnel_up", "tunnel_mtu"]))
-            }
-            _ => add(
-                bundle.has_inferred_devices && has_vxlan,
-                "the tunnel's settings",
-                DEVICES,
-                with_firewall(lacks_port),
-            ),
-        }
-        add(lacks(Section::Routes), "the routes", ROUTES, by_routes);
-        add(
-            lacks(Section::RoutingRules),
-            "the routing rules",
-            "ip rule",
-            vec!["reverse_path", "overlap", "pod_routes"],
-        );
-        add(
-            lacks(Section::Sysctls),
-            "the sysctls",
-            "sysctl -a",
-            vec!["forwarding", "reverse_path", "conntrack"],
-        );
-        add(lacks(Section::Neighbours) && has_vxlan, "the neighbours", "ip neighbour", vec!["pod_routes"]);
-        add(lacks(Section::Fdb) && has_vxlan, "the FDB", "bridge fdb", with_firewall(lacks_peers));
-        add(lacks(Section::Listeners), "the listening sockets", "ss -tunlp", vec!["firewall"]);
-        let has_ipvs = node.link_named("kube-ipvs0").is_some();
-        add(
-            lacks(Section::VirtualServers) && has_ipvs,
-            "IPVS's servers",
-            "ipvsadm -Ln",
-            vec!["services", "backends"],
-        );
-        let has_wireguard = has_tunnel(|link| link.kind.as_deref() == Some("wireguard"));
-        add(has_wireguard, "WireGuard's peers", RECORDING, vec!["tunnel_mtu", "firewall", "pod_routes"]);
         let has_services = cluster.member(&facts.node).is_some_and(|member| member.has_service_rules());
-        for source in unread_sources(node) {
-            let checks = ["firewall", "backends"].into_iter().chain((!has_services).then_some("services"));
-            let tool = source.command().trim_end_matches("-save").replace("nft list ruleset", "nftables");
-            add(true, &format!("the rules of {tool}"), source.command(), checks.collect());
-        }
-        all.extend(lacks_sets(node).then(|| Self {
-            what: "the ipsets".into(),
-            command: DumpSource::Ipset.command(),
-            checks: vec!["firewall"],
-            is_needed: false,
+        let mut all = of_sections(node);
+        all.extend(of_tunnels(node, bundle, cluster));
+        all.extend(unread_sources(node).into_iter().map(|source| {
+            let tool = source.command().strip_suffix("-save").unwrap_or("nftables");
+            Self::new(&format!("the rules of {tool}"), source.command(), &["firewall", "backends"])
+                .and((!has_services).then_some("services"))
         }));
+        let sets = Self::new("the ipsets", DumpSource::Ipset.command(), &["firewall"]);
+        all.extend(lacks_sets(node).then_some(Self { is_needed: false, ..sets }));
         all
     }
 }
 
-/// `wg` would print keys too.
-const RECORDING: &str = "podpath trace --duration 5s -w node.podpath";
+fn of_sections(node: &Snapshot) -> Vec<Lack> {
+    let devices = match node.has(Section::Addresses) {
+        true => (Section::LinkDetails, Lack::new("the devices' settings", DEVICES, &["tunnel_mtu"])),
+        false => (Section::Addresses, Lack::new("the devices and addresses", DEVICES, &BY_ROUTES)),
+    };
+    let mut all = vec![
+        (devices.0, devices.1.and(["tunnel_up"]).and(COMPARISONS)),
+        (Section::Routes, Lack::new("the routes", ROUTES, &BY_ROUTES).and(COMPARISONS)),
+        (
+            Section::RoutingRules,
+            Lack::new("the routing rules", "ip rule", &["reverse_path", "overlap", "pod_routes"]),
+        ),
+        (
+            Section::Sysctls,
+            Lack::new("the sysctls", "sysctl -a", &["forwarding", "reverse_path", "conntrack"]),
+        ),
+        (Section::Listeners, Lack::new("the listening sockets", "ss -tunlp", &["firewall"])),
+    ];
+    if node.link_named("kube-ipvs0").is_some() {
+        all.push((
+            Section::VirtualServers,
+            Lack::new("IPVS's servers", "ipvsadm -Ln", &["services", "backends"]),
+        ));
+    }
+    all.into_iter().filter(|(section, _)| !node.has(*section)).map(|(_, lack)| lack).collect()
+}
+
+fn of_tunnels(node: &Snapshot, bundle: &Bundled, cluster: &Cluster<'_>) -> Vec<Lack> {
+    let mut all = Vec::new();
+    if tunnels::working(node).any(|(link, _)| link.kind.as_deref() == Some("wireguard")) {
+        all.push(Lack::new("WireGuard's peers", RECORDING, &["tunnel_mtu", "firewall", "pod_routes"]));
+    }
+    let vxlans: Vec<_> = tunnels::working(node).filter(|(link, _)| link.has_vni()).collect();
+    if vxlans.is_empty() {
+        return all;
+    }
+    if bundle.has_inferred_devices && node.has(Section::LinkDetails) && node.has(Section::Addresses) {
+        let lacks_port = vxlans.iter().any(|(_, tunnel)| tunnel.port.is_none());
+        all.push(
+            Lack::new("the tunnel's settings", DEVICES, &["pod_routes"])
+                .and(lacks_port.then_some("firewall")),
+        );
+    }
+    if !node.has(Section::Neighbours) {
+        all.push(Lack::new("the neighbours", "ip neighbour", &["pod_routes"]));
+    }
+    if !node.has(Section::Fdb) {
+        let lacks_peers =
+            vxlans.iter().any(|(link, it)| tunnels::peer_paths(node, link, it, cluster).is_empty());
+        all.push(Lack::new("the FDB", "bridge fdb", &["pod_routes"]).and(lacks_peers.then_some("firewall")));
+    }
+    all
+}
 
 fn unread_sources(node: &Snapshot) -> Vec<DumpSource> {
     match &node.firewall {

@@ -142,3 +142,40 @@ fn virtual_servers(text: &str) -> Vec<VirtualServer> {
     }
     servers
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_backend_belongs_to_the_server_above_it_and_counts_only_with_a_weight() {
+        let servers = virtual_servers(
+            "Prot LocalAddress:Port Scheduler Flags
+               -> RemoteAddress:Port Forward Weight ActiveConn InActConn
+             TCP [fd00::1]:443 rr persistent 10800
+               -> [fd00:1::2]:6443 Masq 1 3 0
+               -> [fd00:1::3]:6443 Masq 0 1 0
+             FWM 7 rr
+               -> 10.0.0.9:0 Route 1 0 0",
+        );
+        let (address, backend) = ("[fd00::1]:443".parse().unwrap(), "[fd00:1::2]:6443".parse().unwrap());
+        assert_eq!(servers, [VirtualServer { proto: Proto::TCP, address, backends: vec![backend] }]);
+    }
+
+    #[test]
+    fn the_addresses_of_listeners() {
+        let bound = |local: &str| {
+            let found = listener(&["tcp", "LISTEN", "0", "4096", local, "*:*"]).unwrap();
+            (found.address.to_string(), found.ipv6_only)
+        };
+        for (local, address, ipv6_only) in [
+            ("*:1", "::", false),
+            ("[::]:1", "::", true),
+            ("127.0.0.53%lo:1", "127.0.0.53", false),
+            ("[::ffff:10.0.0.1]:1", "10.0.0.1", false),
+            ("[fe80::1]%eth0:1", "fe80::1", false),
+        ] {
+            assert_eq!(bound(local), (address.to_owned(), ipv6_only));
+        }
+    }
+}
