@@ -79,6 +79,16 @@ fn an_error_that_is_recorded_before_its_syn_is_the_refusal() -> Result<()> {
     Ok(())
 }
 
+/// `verify mixed-traffic` wrote these on 5.10. Two replies missed reverse NAT and drew resets, which Calico dropped as
+/// invalid. The client got all of its 8 MiB.
+#[test]
+fn a_reset_that_the_server_outlived_did_not_end_the_connection() -> Result<()> {
+    let files = ["a", "b"].map(|node| fixture(&format!("stray-reset/node-{node}.podpath")));
+    let report = plain().report(&files, None, &["-o", "json"])?.json()?;
+    assert_eq!(podpath_tests::pair::verdict(&report, 47449)?["outcome"], "delivered", "{report:#}");
+    Ok(())
+}
+
 /// `verify tunnel-down` wrote these on 6.1. The kernel skipped the drop probe only at the second of the two SYNs.
 #[test]
 fn a_packet_is_lost_if_one_of_its_copies_cannot_have_been_dropped_unseen() -> Result<()> {

@@ -18,6 +18,8 @@ pub const GIVE_UP: Duration = Duration::from_millis(800);
 pub const MAX_GOODBYE: u32 = 64;
 /// Packets this close together are one action of a socket.
 pub const AT_ONCE: Duration = Duration::from_millis(20);
+/// A socket that still sends this long after a reset did not take it.
+pub const IGNORED: Duration = Duration::from_millis(100);
 
 pub struct Connection<'a, 'c> {
     pub observed: Observed<'a, 'c>,
@@ -32,13 +34,31 @@ pub fn is_recent(seq: u32, latest: u32) -> bool {
     (seq.wrapping_sub(latest) as i32).unsigned_abs() < RECENT_BYTES
 }
 
+/// Whether this packet of the client's side ends the connection.
+pub fn closes(flow: &Flow<'_>, step: &Step) -> bool {
+    step.packet.is_fin() || (step.packet.is_reset() && !is_outlived(flow, step))
+}
+
+/// The client's host resets a reply that missed reverse NAT, while the client's socket goes on. If the server then
+/// acknowledges what that socket sent later, it did not take the reset.
+fn is_outlived(flow: &Flow<'_>, reset: &Step) -> bool {
+    let later =
+        |direction| flow.on_leg(direction, reset.leg).filter(|step| step.event.time > reset.event.time);
+    let Some(next) = later(Request).find(|step| !step.packet.is_reset()).and_then(|step| step.packet.seq())
+    else {
+        return false;
+    };
+    let mut answers = later(Reply).filter(|step| step.event.time.since(reset.event.time) > IGNORED);
+    answers.any(|step| step.packet.ack().is_some_and(|ack| seq_after(ack, next)))
+        && !later(Reply).any(|step| step.packet.is_reset())
+}
+
 impl<'a, 'c> Connection<'a, 'c> {
     pub fn new(observed: Observed<'a, 'c>) -> Self {
         let flow = observed.flow;
         let client_leg = flow.first_leg(Request);
-        let closes = |step: &&Step| step.packet.flags().has(TcpFlags::FIN | TcpFlags::RST);
         // A reset that only the far node has may be another's, but a FIN is the client's own.
-        let closed = (client_leg.and_then(|leg| flow.on_leg(Request, leg).find(closes)))
+        let closed = (client_leg.and_then(|leg| flow.on_leg(Request, leg).find(|step| closes(flow, step))))
             .or_else(|| flow.sent(Request).find(|step| step.packet.is_fin()));
         Self { observed, flow, client_leg, closed }
     }

@@ -9,7 +9,7 @@ mod stall;
 mod tls;
 mod window;
 
-use self::connection::Connection;
+use self::connection::{Connection, closes};
 pub use self::reset::{Reset, Resetter, Waiting};
 use super::{Delivery, Failure, Observed, Persistence, Progress};
 use crate::diagnose::Remark;
@@ -118,11 +118,11 @@ fn remark(connection: &Connection<'_, '_>) -> Option<Remark> {
 }
 
 /// A reply that missed reverse NAT reaches the client from an address that it never connected to. The client's stack
-/// answers that address with a reset, which the real server takes for the connection's.
+/// answers that address with a reset, which the real server takes for the connection's, if it gets it.
 fn untranslated_reply<'a>(flow: &'a Flow<'a>) -> Option<Trail<'a>> {
     let leg = flow.first_leg(Request)?;
-    let mut ends = flow.on_leg(Request, leg).filter(|step| step.packet.is_reset() || step.packet.is_fin());
-    let reset = ends.next().filter(|step| step.packet.is_reset())?;
+    let reset =
+        flow.on_leg(Request, leg).find(|step| closes(flow, step)).filter(|step| step.packet.is_reset())?;
     let translated = reset.entry().is_some_and(|entry| entry.translates());
     if reset.packet.tuple.destination() == flow.tuple().destination() || translated || flow.enters(reset) {
         return None;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::connection::{AT_ONCE, Connection, GIVE_UP, MAX_GOODBYE};
+use super::connection::{AT_ONCE, Connection, GIVE_UP, IGNORED, MAX_GOODBYE};
 use crate::diagnose::Remark;
 use crate::diagnose::progress::{Delivery, Doubt, Progress};
 use crate::diagnose::transit::LOSS_MARGIN;
@@ -10,8 +10,6 @@ use crate::path::Direction::{Reply, Request};
 use crate::path::{Direction, Fingerprint, Flow, Step, TcpFlags, Trail, seq_after};
 use podpath_recording::{EventKind, Time};
 
-/// A socket that still sends this long after a reset did not take it.
-const IGNORED: Duration = Duration::from_millis(100);
 /// Delays that differ by direction put the offset between two clocks out by up to this.
 const CLOCK_DOUBT: Duration = Duration::from_millis(400);
 /// An answer that fits one segment of any path was written at once, so it may well be whole.
