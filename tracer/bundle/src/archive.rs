@@ -46,6 +46,15 @@ pub fn is_archive(path: &Path) -> bool {
     path.is_file() && has_magic().unwrap_or_else(|_| is_named_archive(&path.to_string_lossy()))
 }
 
+/// What a [`Visitor`] calls a file on disk. The name of its folder tells what a file is, also where that was given as `.`.
+pub fn visited_path(path: &Path) -> io::Result<String> {
+    Ok(with_slashes(&std::path::absolute(path)?))
+}
+
+fn with_slashes(path: &Path) -> String {
+    path.to_string_lossy().replace('\\', "/")
+}
+
 fn is_named_archive(path: &str) -> bool {
     ARCHIVE_ENDINGS.iter().any(|ending| path.ends_with(ending))
 }
@@ -97,9 +106,7 @@ impl Walk<'_> {
     }
 
     fn file(&mut self, path: &Path, is_archive: bool) -> Result<()> {
-        // The name of its folder tells what a file is, also where that was given as `.`.
-        let name = if is_archive { path.to_owned() } else { std::path::absolute(path)? };
-        let name = name.to_string_lossy().replace('\\', "/");
+        let name = if is_archive { with_slashes(path) } else { visited_path(path)? };
         if !is_archive && !self.visitor.wants(&name) {
             return Ok(());
         }

@@ -11,6 +11,6 @@ mod node;
 mod output;
 mod transcript;
 
-pub use archive::{Visitor, is_archive, walk, walk_stream};
+pub use archive::{Visitor, is_archive, visited_path, walk, walk_stream};
 pub use bundles::{Bundles, Contents};
 pub use node::Node;

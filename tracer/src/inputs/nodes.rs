@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use podpath_analysis::doctor::{Bundled, Facts};
 use podpath_analysis::kubernetes::Objects;
 use podpath_analysis::{Command, prose};
-use podpath_bundle::{Bundles, Contents, Node, Visitor, is_archive, walk};
+use podpath_bundle::{Bundles, Contents, Node, Visitor, is_archive, visited_path, walk};
 use podpath_netfilter::read_saved;
 use podpath_recording::{Names, NodeName};
 
@@ -24,9 +24,7 @@ pub fn read_nodes(paths: &[PathBuf], objects: &[PathBuf]) -> Result<(Vec<Facts>,
             walk(path, &mut both)?.iter().for_each(render::warn);
             runs.extend(both.1.path());
             unpacked.push(both.1);
-        } else if path.is_dir()
-            || bundles.wants(&std::path::absolute(path)?.to_string_lossy().replace('\\', "/"))
-        {
+        } else if path.is_dir() || bundles.wants(&visited_path(path)?) {
             walk(path, &mut bundles)?.iter().for_each(render::warn);
             runs.extend(path.is_dir().then(|| path.clone()));
         } else if path.extension().is_some_and(|extension| extension == "txt") {

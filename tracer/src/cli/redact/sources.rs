@@ -50,8 +50,7 @@ pub fn find(paths: &[PathBuf], key: &Path, warnings: &mut Vec<String>) -> Result
     let mut seen = HashSet::new();
     let has_repeats = runs.iter().any(|run| {
         let nodes: HashSet<_> = run.recordings.iter().map(|(_, node)| Some(node.clone())).collect();
-        nodes.into_iter().chain(run.log.iter().map(|_| None)).filter(|it| !seen.insert(it.clone())).count()
-            > 0
+        nodes.into_iter().chain(run.log.iter().map(|_| None)).any(|it| !seen.insert(it))
     });
     runs.push(loose);
     runs.retain(|run| !run.is_empty());
